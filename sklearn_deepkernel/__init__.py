@@ -1,0 +1,1 @@
+"""Look inside neural networks with kernels."""
