@@ -1,4 +1,4 @@
-"""The matrix product that all large arithmetic goes through."""
+"""The matrix products that all large arithmetic goes through."""
 
 import torch
 from torch import Tensor
@@ -12,12 +12,24 @@ def inner(A: Tensor, B: Tensor, bias: Tensor | None = None) -> Tensor:
 
     It is fastest when A is contiguous and is the larger of the two.
     """
-    if A.dtype == torch.float32:
-        if A.is_cpu and A.numel() * len(B) >= _LARGE_PRODUCT:
-            return _as_convolution(A, B, bias)
-        if _products_are_rounded(A.device):
-            return inner(A.double(), B.double(), None if bias is None else bias.double()).float()
+    if products_are_rounded(A):
+        return inner(A.double(), B.double(), None if bias is None else bias.double()).float()
+    if A.dtype == torch.float32 and A.is_cpu and A.numel() * len(B) >= _LARGE_PRODUCT:
+        return _as_convolution(A, B, bias)
     return torch.nn.functional.linear(A, B, bias)
+
+
+def product(A: Tensor, B: Tensor) -> Tensor:
+    """Return ``A @ B`` at the full precision of the dtype, for operands in any layout."""
+    return (A.double() @ B.double()).float() if products_are_rounded(A) else A @ B
+
+
+def products_are_rounded(A: Tensor) -> bool:
+    """Tell whether the user let torch round such a tensor to TF32 or bfloat16 in products."""
+    if A.dtype != torch.float32:
+        return False
+    backend = torch.backends.cuda if A.is_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def _as_convolution(A: Tensor, B: Tensor, bias: Tensor | None) -> Tensor:
@@ -30,9 +42,3 @@ def _as_convolution(A: Tensor, B: Tensor, bias: Tensor | None) -> Tensor:
     # back to MKL whenever it has a single thread, as in a joblib worker.
     out = torch.conv2d(image, B.contiguous().view(*B.shape, 1, 1), bias, stride=(2, 1))
     return out.permute(0, 2, 3, 1).reshape(len(A), len(B))
-
-
-def _products_are_rounded(device: torch.device) -> bool:
-    """Tell whether the user let torch round float32 products to TF32 or bfloat16."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("tf32", "bf16")

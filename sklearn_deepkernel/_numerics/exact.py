@@ -1,0 +1,129 @@
+"""Exact kernel PCA, with the kernel matrix in memory or recomputed tile by tile."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _memory
+from . import eigen
+from .distances import Points, Ruler, distance_matrix
+from .gaussian import Gaussian, kernel_tiles
+from .products import inner, product
+from .spectrum import Projection, Spectrum, Summary, rounding_noise, signs, within_rank
+
+
+class _StoredMatrix:
+    def __init__(self, entries: Tensor) -> None:
+        self.entries = entries
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return inner(self.entries, vectors).T
+
+    def squared_norm(self) -> float:
+        return _squared_norm(self.entries)
+
+
+class _RecomputedMatrix:
+    def __init__(self, kernel: Gaussian, ruler: Ruler, points: Points, dtype: torch.dtype) -> None:
+        self.triangle = lambda: kernel_tiles(kernel, ruler, points, points, dtype)
+
+    def multiply(self, vectors: Tensor) -> Tensor:
+        out = torch.zeros_like(vectors)
+        for rows, columns, tile in self.triangle():
+            out[:, rows] += inner(tile, vectors[:, columns]).T
+            if rows != columns:
+                out[:, columns] += product(vectors[:, rows], tile)
+        return out
+
+    def squared_norm(self) -> float:
+        return sum(_squared_norm(tile) * (1 if i == j else 2) for i, j, tile in self.triangle())
+
+
+_Matrix = _StoredMatrix | _RecomputedMatrix
+
+
+def _squared_norm(entries: Tensor) -> float:
+    return float(torch.linalg.vector_norm(entries, dim=1).double().square().sum())
+
+
+def memory_needed(n: int, width: int, k: int, itemsize: int) -> int:
+    """Return the bytes that the solver cannot do without."""
+    return (n * width + eigen.workspace(n, k)) * itemsize
+
+
+def exact_spectra(
+    ruler: Ruler,
+    points: Points,
+    sigmas: Sequence[float],
+    k: int,
+    *,
+    center: bool,
+    dtype: torch.dtype,
+    labels: Tensor | None = None,
+    distances: Tensor | None = None,
+) -> Iterator[Spectrum]:
+    """Yield the k leading eigenpairs at each width.
+
+    With centred `labels`, the middle width also gets a `Summary`. `distances` are the points'
+    squared distances, if the caller has them; they are left as they are.
+    """
+    n, spread = points.count, float(points.squared_norms.mean())
+    kernels = [Gaussian.of_width(sigma, ruler) for sigma in sigmas]
+    kernels = [g._replace(minus_one=center and g.gamma * spread < 0.02) for g in kernels]
+    matrices = _matrices(kernels, ruler, points, dtype, distances, eigen.prefers_dense(n, k))
+    guess = None
+    for index, (kernel, matrix) in enumerate(zip(kernels, matrices, strict=True)):
+        noise = rounding_noise(n, 2 * kernel.gamma * spread if kernel.minus_one else 1, dtype)
+        if isinstance(matrix, _StoredMatrix) and eigen.prefers_dense(n, k):
+            pairs = eigen.dense_eigenpairs(matrix.entries, k, center=center)
+        else:
+            start = eigen.starting_block(n, k, points.squared_norms.to(dtype), guess)
+            pairs = eigen.krylov_eigenpairs(matrix.multiply, start, k, center=center, noise=noise)
+        guess = pairs.vectors
+
+        # Ku / λ rather than u, so that the training rows get just what new rows would.
+        offset = pairs.images.mean(dim=1) if center else torch.zeros_like(pairs.values)
+        vectors = pairs.images.T - offset
+        kept = within_rank(pairs.values, noise, dtype)
+        scale = torch.where(kept, signs(vectors) / pairs.values, 0)
+        projection = Projection(ruler, points, kernel, guess * scale[:, None], offset * scale)
+        summary = None
+        if labels is not None and index == len(kernels) // 2:
+            summary = _summary(matrix, kernel, labels.to(dtype)) if kept.any() else Summary(0, 0)
+        values = torch.where(kept, pairs.values, 0)
+        yield Spectrum(values, (vectors * scale).contiguous(), projection, "exact", 0.0, summary)
+
+
+def _matrices(
+    kernels: Sequence[Gaussian],
+    ruler: Ruler,
+    points: Points,
+    dtype: torch.dtype,
+    distances: Tensor | None,
+    must_store: bool,
+) -> Iterator[_Matrix]:
+    """Yield each kernel's matrix, valid until the next, keeping as much as the budget allows."""
+    n, device = points.count, ruler.origin.device
+    n_bytes = n * n * dtype.itemsize
+    if distances is None and len(kernels) > 1 and _memory.fits(2 * n_bytes, device):
+        distances = distance_matrix(ruler, points, points, dtype)
+    stored = must_store or distances is not None or _memory.fits(n_bytes, device)
+    entries = _memory.empty((n, n), dtype, device) if stored else None
+    for kernel in kernels:
+        if entries is None:
+            yield _RecomputedMatrix(kernel, ruler, points, dtype)
+            continue
+        source = distances
+        if source is None:
+            source = distance_matrix(ruler, points, points, dtype, out=entries)
+        yield _StoredMatrix(kernel(source, out=entries))
+
+
+def _summary(matrix: _Matrix, kernel: Gaussian, labels: Tensor) -> Summary:
+    n = len(labels)
+    images = matrix.multiply(torch.cat([labels.new_ones((1, n)), labels.T])).double()
+    row_sums, mean = images[0], float(images[0].sum()) / n**2
+    trace = n * ((0 if kernel.minus_one else 1) - mean)
+    squared_norm = matrix.squared_norm() - 2 * float(row_sums @ row_sums) / n + (n * mean) ** 2
+    return Summary.of(trace, squared_norm, float((images[1:] * labels.T).sum()), labels)
