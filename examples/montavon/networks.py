@@ -18,6 +18,7 @@ from torch import nn
 BATCH_SIZE = 20
 MLP_WIDTHS = {"mnist": 1600, "cifar": 3600}
 CNN_WIDTH = 100
+RECORDED = ("train_loss", "train_error", "cpu_seconds")
 
 # The paper gives no learning rates, weight penalty or RBM settings. These are ours.
 LEARNING_RATES = {
@@ -28,6 +29,9 @@ LEARNING_RATES = {
     ("cifar", "PMLP"): 0.01,
     ("cifar", "CNN"): 0.02,
 }
+# On two classes the loss curves five times as sharply as on ten, and sigmoid networks, whose
+# units are not centred, would overshoot.
+FLIP_LR_FACTORS = {"mnist": 0.2, "cifar": 1.0}
 RBM_LEARNING_RATES = {"mnist": 0.2, "cifar": 0.001}
 RBM_HIDDEN_BIASES = {"mnist": -2.0, "cifar": 0.0}
 
@@ -53,7 +57,8 @@ class Recipe:
 
     @property
     def lr(self):
-        return LEARNING_RATES[self.data, self.architecture] * self.lr_factor
+        for_task = FLIP_LR_FACTORS[self.data] if self.task == "flip" else 1.0
+        return LEARNING_RATES[self.data, self.architecture] * for_task * self.lr_factor
 
     @property
     def name(self):
@@ -63,7 +68,7 @@ class Recipe:
         )
 
 
-def train(X, y, folder, recipe=Recipe()):  # noqa: B008 (a Recipe is immutable)
+def train(X, y, folder, recipe=Recipe()):
     """Return a skorch net trained until its training error is `recipe.stop_error` at most.
 
     Each epoch is saved in `folder`. A run resumes from there, and a finished one is only loaded.
@@ -97,7 +102,7 @@ def train(X, y, folder, recipe=Recipe()):  # noqa: B008 (a Recipe is immutable)
 
     while not is_finished(net.history, recipe):
         train_epoch(net, X, y, recipe)
-        history = [{**row, "batches": []} for row in net.history]
+        history = [{key: float(row[key]) for key in RECORDED} for row in net.history]
         save({"weights": net.module_.state_dict(), "history": history}, path)
     return net
 
