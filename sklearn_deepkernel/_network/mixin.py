@@ -1,96 +1,206 @@
 """What the estimators that read a network have in common."""
 
 import copy
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
-from sklearn.base import BaseEstimator, clone
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
-from torch import Tensor
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor, nn
 
-from .arrays import to_tensor
-from .unwrapping import unwrap
+from .. import _memory
+from .copies import eval_copy
+from .feeding import device_of
+from .names import as_requests, is_glob
+from .parameters import NetworkParameters, check_reading, resolve_device, resolve_dtype
+from .passes import FEWEST_ROWS_TO_CACHE, Pass, cached_plan
+from .plain import as_it_is, validated
+from .plans import plan_without_network
+from .pooling import describe
+from .reader import Reader
+from .snapshots import content_of, snapshot
+from .sources import Source, count_rows, gather, is_array_like, open_source
+from .tables import Labels
+from .templates import take_rows, train
+from .unwrapping import preprocess, unwrap
+
+Split = Callable[[Any], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass
 class Reading:
-    """The layers' activations on the rows that were read."""
+    """Some layers' activations on the rows that were read."""
 
     activations: dict[str, Tensor]
-    y: np.ndarray | None
+    """A finite (rows, width) matrix for each layer, in execution order. It may be the user's
+    X, the cache's or a file's memory, so it must never be written to."""
+    y: Any
+    """The targets of those rows, in the type that they were given in, or None."""
     rows: np.ndarray | None
+    """The positions in X that were read, or None for all."""
     device: torch.device
+    """Where to compute. Activations that are too large for it are on the CPU."""
 
 
-class NetworkMixin(BaseEstimator):
-    """Reads layers of `network`."""
+class NetworkMixin(NetworkParameters):
+    """Reads layers of ``network``, in fit and on new rows.
 
-    def __sklearn_clone__(self) -> Any:
-        params = self.get_params(deep=False)
-        return type(self)(
-            **{k: v if k == "network" else clone(v, safe=False) for k, v in params.items()}
-        )
+    It sets ``module_`` (the eval-mode snapshot, or None), ``pooling_`` (the choice for each
+    layer), ``n_features_in_`` and ``feature_names_in_``.
+    """
 
-    def __sklearn_tags__(self) -> Any:
+    pooling: Any
+    batch_size: int | str
+    dtype: Any
+    device: Any
+    cache: bool
+    random_state: Any
+
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.three_d_array = True
         return tags
 
     def _fit_network(
-        self, X, y, layers, *, split=None, check_y=None, one_layer=False, keep_sparse=False
-    ):
-        y = None if y is None else np.asarray(y)
-        if check_y is not None:
+        self,
+        X: Any,
+        y: Any,
+        layers: Any,
+        *,
+        split: Split | None = None,
+        check_y: Callable[[Any], object] | None = None,
+        one_layer: bool = False,
+        in_order: bool = False,
+        keep_sparse: bool = False,
+    ) -> Reading:
+        """Train a template, take the snapshot, and read all the layers in one pass.
+
+        `split(y)` gives the rows that a template is trained on and those that are read.
+        `check_y(y)` is called as soon as y is known. `in_order` refuses a shuffling
+        loader. `keep_sparse` hands sparse X over as a CSR matrix where there is no network.
+        """
+        requests = _check_layers(layers, one_layer)
+        check_reading(self)
+        dtype, device = resolve_dtype(self.dtype), resolve_device(self.device)
+        check_y = check_y or (lambda y: None)
+        any_order = y is None and not in_order
+        known = y is not None or is_array_like(X)
+        X = self._validate(X, reset=True)
+        if y is not None:
+            _check_lengths(count_rows(X), y)
+        if known:
             check_y(y)
-        self.module_ = None
-        if self.network is not None:
-            self.module_ = copy.deepcopy(unwrap(self.network)[1]).eval()
-        self._dtype = None
-        found = self._read(X, True)
-        check_consistent_length(found["input"], y)
-        if layers != "auto" and self.module_ is not None:
-            names = [layers] if isinstance(layers, str | int) else layers
-            names = [list(self.module_._modules)[n] if isinstance(n, int) else n for n in names]
-            found = {name: found[name] for name in names}
-        elif self.module_ is not None:
-            del found["output"]
-        self._dtype = next(iter(found.values())).dtype
-        self.pooling_ = dict.fromkeys(found, "flatten")
-        return Reading(found, y, None, torch.device("cpu"))
 
-    def _read(self, X, reset):
-        X = validate_data(
-            self,
-            X,
-            reset=reset,
-            accept_sparse="csr",
-            allow_nd=True,
-            dtype=[np.float32, np.float64]
-            if getattr(X, "dtype", np.dtype("f8")).kind in "iub"
-            else [np.float64, np.float32],
-        )
-        X = to_tensor(X.toarray() if scipy.sparse.issparse(X) else X)
-        found = {}
-        if self.module_ is not None:
-            X = X.to(next(self.module_.parameters()).dtype)
-            module = copy.deepcopy(self.module_)
-            found["input"] = X
-            for name, child in module.named_children():
-                child.register_forward_hook(
-                    lambda m, i, o, name=name: found.update({name: o.clone()})
-                )
-            with torch.no_grad():
-                found["output"] = module(X.clone())
+        rows, content = None, None
+        self.module_: nn.Module | None = None
+        self._transformers: list[Any] = []
+        if self.train_network:
+            if not is_array_like(X):
+                X = gather(open_source(X, None, any_order=any_order))
+                y = X.labels if y is None else y
+                if not known:
+                    check_y(y)
+                known = True
+            training, rows = (None, None) if split is None else split(y)
+            self._transformers, module = train(self.network, X, y, training, self.random_state)
+            self.module_ = eval_copy(module).to(device)
+            X, y = take_rows(X, rows), take_rows(y, rows)
+        elif self.network is not None:
+            transformers, module = unwrap(self.network)
+            self._transformers = copy.deepcopy(transformers)
+            self.module_, content = snapshot(module, device, retain=self.cache)
+
+        X = preprocess(self._transformers, X)
+        source = open_source(X, self.module_, any_order=any_order)
+        content = content if self.cache else None
+        if self.module_ is None:
+            self._plan = plan_without_network(source.sample(), requests, self.pooling, dtype)
         else:
-            found["input"] = X
-        return {k: v.flatten(1).to(self._dtype or v.dtype).contiguous() for k, v in found.items()}
+            sample = source.sample()
+            self._plan = cached_plan(self.module_, content, sample, requests, self.pooling, dtype)
+        activations, labels = self._read_whole(source, content, keep_sparse)
+        self._widths = {name: matrix.shape[1] for name, matrix in activations.items()}
+        self.pooling_ = {n: describe(one["pooling"]) for n, one in self._plan["layers"].items()}
+        y = labels if y is None else y
+        if y is not None:
+            _check_lengths(next(iter(activations.values())).shape[0], y)
+        if not known:
+            check_y(y)
+        return Reading(activations, y, rows, self._compute_device())
 
-    def _read_blocks(self, X, layer, *, any_order=False, keep_sparse=False):
-        check_is_fitted(self)
-        yield self._read(X, False)[layer], None
+    def _read_whole(
+        self, source: Source, content: bytes | None, keep_sparse: bool
+    ) -> tuple[dict[str, Tensor], Labels]:
+        if self.module_ is None:
+            X = as_it_is(source, self._plan, self._compute_device(), keep_sparse)
+            if X is not None:
+                return {"input": X}, None
+        reader = Reader(self.module_, self._plan, self._compute_device())
+        return Pass(reader, source, self.batch_size, content).whole()
 
-    def _count_rows(self, X):
-        return X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))
+    def _read_blocks(
+        self, X: Any, layer: str, *, any_order: bool = False, keep_sparse: bool = False
+    ) -> Iterator[tuple[Tensor, Labels]]:
+        """Return consecutive blocks of a fitted layer, each with the labels that X carries.
+
+        The blocks are on the compute device, and must not be written to.
+        """
+        check_is_fitted(self, "pooling_")
+        layer = "input" if self.module_ is None else layer
+        X = preprocess(self._transformers, self._validate(X, reset=False))
+        source = open_source(X, self.module_, any_order=any_order)
+        plan = self._plan | {"layers": {layer: self._plan["layers"][layer]}}
+        device, width = self._compute_device(), self._widths[layer]
+        if self.module_ is None and (X := as_it_is(source, plan, None, keep_sparse)) is not None:
+            size = _memory.block_rows(width * plan["dtype"].itemsize)
+            if not isinstance(X, Tensor):
+                return iter([(X, None)])
+            return ((X[rows].to(device), None) for rows in _memory.blocks(len(X), size))
+        reuse = self.cache and not self.train_network and self.module_ is not None
+        worthwhile = (source.n_rows or 0) >= FEWEST_ROWS_TO_CACHE
+        content = content_of(self.module_) if reuse and worthwhile else None
+        reader = Reader(self.module_, plan, device)
+        return Pass(reader, source, self.batch_size, content).blocks(layer, width)
+
+    def _count_rows(self, X: Any) -> int | None:
+        """Return the number of rows in X without reading them, or None if it is unknown."""
+        return count_rows(X)
+
+    def _compute_device(self) -> torch.device:
+        if self.module_ is not None and next(self.module_.parameters(), None) is not None:
+            return device_of(self.module_)
+        return resolve_device(self.device) or _memory.CPU
+
+    def _validate(self, X: Any, *, reset: bool) -> Any:
+        """Check X as scikit-learn does, as far as that is not the network's own business."""
+        if not is_array_like(X):
+            if reset:
+                vars(self).pop("n_features_in_", None)
+                vars(self).pop("feature_names_in_", None)
+            return X
+        if self.network is None if reset else self.module_ is None:
+            return validated(self, X, reset=reset)
+        # A network may well take longer texts or larger images than those of fit.
+        if reset or hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        return X
+
+
+def _check_layers(layers: Any, one_layer: bool) -> list[str | int]:
+    requests = as_requests(layers, "layer" if one_layer else "layers")
+    if one_layer and (not np.isscalar(layers) or layers == "auto" or is_glob(requests[0])):
+        raise ValueError(f"layer must be one layer's name or index; got {layers!r}.")
+    return requests
+
+
+def _check_lengths(n_rows: int | None, y: Any) -> None:
+    n_targets = count_rows(y)
+    if None not in (n_rows, n_targets) and n_rows != n_targets:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows "
+            f"and y has {n_targets}."
+        )

@@ -46,8 +46,21 @@ def unwrap(network: Any) -> tuple[list[Any], nn.Module]:
             "network must be None, a torch.nn.Module, a skorch net, or a Pipeline or "
             f"FrozenEstimator that ends in one; got {type(end).__name__}."
         )
-    transformers = [step for _, step in steps if step is not None and step != "passthrough"]
-    return transformers, bare(end)
+    if any(map(nn.parameter.is_lazy, end.parameters())):
+        raise ValueError("network has lazy layers that have no weights yet. Train it first.")
+    return transformers_of(steps), bare(end)
+
+
+def transformers_of(steps: list[tuple[str, Any]]) -> list[Any]:
+    """Return the steps of a Pipeline that do something."""
+    return [step for _, step in steps if step is not None and step != "passthrough"]
+
+
+def preprocess(transformers: list[Any], X: Any) -> Any:
+    """Take X through the steps ahead of the network."""
+    for transformer in transformers:
+        X = transformer.transform(X)
+    return X
 
 
 def bare(module: nn.Module) -> nn.Module:
@@ -67,5 +80,5 @@ def portable(network: Any) -> Any:
     steps, end = split_network(network)
     if not (isinstance(end, nn.Module) or ends_in_skorch_net(end, fitted=True)):
         return network
-    _, module = unwrap(end)
+    module = bare(end.module_ if isinstance(end, NeuralNet) else end)
     return Pipeline([*steps, ("module", module)]) if steps else module

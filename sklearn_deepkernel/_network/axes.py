@@ -1,0 +1,84 @@
+"""Which axis of a layer holds its channels, and which its tokens."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from .padding import unknown_masks
+from .survey import Survey
+from .tracing import Site
+
+_CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
+_NORMS_OF_THE_LAST_AXIS = (nn.LayerNorm, nn.RMSNorm)
+_CHANNELS_FIRST = (nn.GroupNorm,)
+_CHANNELS_FIRST_FAMILIES = ("conv", "batchnorm", "instancenorm", "pooling")
+
+
+class Axes(NamedTuple):
+    """The roles of one row's axes, counted from 0, as far as they are known."""
+
+    channels: int | None = None
+    tokens: int | None = None
+    """The axis that the mask of padding runs along."""
+    doubt: str = ""
+    """Why the tokens cannot be pooled safely, if so."""
+    hides_padding: bool = False
+    """Whether it follows the text's length, but not token for token."""
+
+
+def find_axes(survey: Survey, site: Site) -> Axes:
+    """Work out the roles from how the layer follows the text, and from the modules around it."""
+    shape = survey.row_shape(site)
+    if survey.trace.seen[site].ragged:
+        return Axes(tokens=0)
+    channels, doubt = _channel_axis(survey, site) if len(shape) > 1 else (None, "")
+    if survey.mask is not None:
+        length = survey.mask.shape[1]
+        axes = survey.token_axes(site)
+        if axes is None:  # The network takes one length only, so sizes must do.
+            others = range(len(shape) if len(shape) > 1 else 0)
+            axes = [axis for axis in others if shape[axis] == length and axis != channels]
+            if len(axes) > 1:
+                return Axes(doubt="several of its axes have the size of the mask")
+        if len(axes) == 1 and shape[axes[0]] == length:
+            return Axes(tokens=axes[0])
+        if axes:
+            return Axes(channels, doubt=doubt, hides_padding=True)
+    if len(shape) == 2 and (masks := unknown_masks(survey.sample)):
+        doubt = (
+            f"X[{masks[0]!r}] may mark padding, and it is not known which way round. Add an "
+            "'attention_mask' to X, with 1 at real tokens"
+        )
+    return Axes(channels, doubt=doubt)
+
+
+def _channel_axis(survey: Survey, site: Site) -> tuple[int | None, str]:
+    """Ask the modules that make or take a tensor of the same shape, the nearest first."""
+    shape = survey.row_shape(site)
+    order = list(survey.trace.seen)
+    here = order.index(site)
+    votes = []
+    for other in (site, *reversed(order[:here]), *order[here + 1 :]):
+        if survey.row_axis(other) and survey.row_shape(other) == shape:
+            axis = _channel_axis_of(survey.module.get_submodule(other.module), len(shape))
+            if axis is not None:
+                if survey.trace.seen[other].origin == survey.trace.seen[site].origin and (
+                    other.module == site.module
+                ):
+                    return axis, ""
+                votes.append(axis)
+    # A transposition between two equal sizes leaves no trace in the shape.
+    if len(set(votes)) > 1 and shape[0] == shape[-1]:
+        return None, "its first and last axes have one size, and the network uses both orders"
+    return (votes[0] if votes else None), ""
+
+
+def _channel_axis_of(module: nn.Module, ndim: int) -> int | None:
+    if isinstance(module, _CHANNELS_LAST):
+        return ndim - 1
+    if type(module) in _NORMS_OF_THE_LAST_AXIS:  # Subclasses often permute.
+        return ndim - 1 if len(module.normalized_shape) == 1 else None  # type: ignore[arg-type]
+    families = {cls.__module__.removeprefix("torch.nn.modules.") for cls in type(module).__mro__}
+    if isinstance(module, _CHANNELS_FIRST) or families.intersection(_CHANNELS_FIRST_FAMILIES):
+        return 0
+    return None

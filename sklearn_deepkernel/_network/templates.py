@@ -1,0 +1,101 @@
+"""Training a copy of a skorch net that was given as a template."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, check_random_state
+from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
+from torch import Tensor, nn
+
+from .._memory import CPU
+from .._targets import check_targets, encode
+from .arrays import to_numpy
+from .copies import eval_copy
+from .feeding import float_dtype
+from .randomness import OwnRandomness
+from .sources import gather, open_source
+from .survey import Survey
+from .tables import PLAIN, Table
+from .tracing import OUTPUT
+from .unwrapping import split_network, transformers_of
+
+_LOSSES_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+
+
+def check_template(network: Any) -> None:
+    """Refuse a network that cannot be trained."""
+    end = network
+    while isinstance(end, Pipeline) and end.steps:
+        end = end.steps[-1][1]
+    if not isinstance(end, NeuralNet):
+        advice = "Set train_network=False to read it as it is."
+        if isinstance(end, nn.Module):
+            advice += " To train it, wrap it, as in NeuralNetClassifier(module)."
+        kind = "a FrozenEstimator" if isinstance(end, FrozenEstimator) else type(end).__name__
+        raise ValueError(
+            f"train_network=True needs a skorch net, or a Pipeline that ends in one; got {kind}. "
+            + advice
+        )
+
+
+def take_rows(data: Any, rows: np.ndarray | None) -> Any:
+    """Return some rows of X or y in the type that they came in, or all for None."""
+    if rows is None or data is None:
+        return data
+    if isinstance(data, Table):
+        return Table({name: column[rows] for name, column in data.columns.items()})
+    if hasattr(data, "tocsr"):
+        return data.tocsr()[rows]
+    return data[rows] if isinstance(data, Tensor) else _safe_indexing(data, rows)
+
+
+def train(
+    template: Any, X: Any, y: Any, rows: np.ndarray | None, random_state: Any
+) -> tuple[list[Any], nn.Module]:
+    """Fit a clone on some rows, and return its preprocessing steps and its module."""
+    steps, net = split_network(clone(template))
+    transformers = transformers_of(steps)
+    X = take_rows(X, rows)
+    # With random_state=None, sklearn's own convention would draw from NumPy's global generator.
+    rng = np.random.RandomState() if random_state is None else check_random_state(random_state)
+    device = torch.device(net.device or "cpu")
+    with OwnRandomness(device, int(rng.randint(2**31))).active():
+        for transformer in transformers:
+            X = transformer.fit_transform(X, take_rows(y, rows))
+        untrained = eval_copy(clone(net).initialize().module_)
+        table = gather(open_source(X, untrained))
+        survey = Survey(untrained, table.sample())
+        survey.require_full_pass()
+        targets = None if y is None else take_rows(_targets_for(net, y, survey), rows)
+        net.fit(_inputs_for(survey, table), targets)
+    return transformers, net.module_
+
+
+def _inputs_for(survey: Survey, table: Table) -> Any:
+    inputs = survey.feeder.arguments(survey.feeder.cast(table.take(slice(None)), device=CPU))
+    arrays = {n: t if t.dtype == torch.bfloat16 else to_numpy(t) for n, t in inputs.items()}
+    return arrays.get(PLAIN, arrays)
+
+
+def _targets_for(net: NeuralNet, y: Any, survey: Survey) -> np.ndarray:
+    """Give y the dtype and shape that the net's loss needs."""
+    criterion = net.criterion if isinstance(net.criterion, type) else type(net.criterion)
+    binary = issubclass(criterion, nn.BCEWithLogitsLoss | nn.BCELoss)
+    of_classes = issubclass(criterion, _LOSSES_OF_CLASSES)
+    values = check_targets(y)
+    labels = binary or of_classes or isinstance(net, NeuralNetClassifier)
+    if labels and values.ndim == 1:
+        values = encode(y, "classification").values
+        if not binary:
+            return values
+    elif values.dtype.kind in "USO":
+        raise ValueError(f"y holds text, but the template's loss is {criterion.__name__}.")
+    values = values.astype(np.float64 if float_dtype(survey.module) == torch.float64 else "float32")
+    # A loss would silently broadcast (n,) against (n, 1).
+    column = survey.row_axis(OUTPUT) is not None and survey.row_shape(OUTPUT) == (1,)
+    squeezes = isinstance(net, NeuralNetBinaryClassifier)
+    return values[:, None] if values.ndim == 1 and column and not squeezes else values

@@ -1,0 +1,73 @@
+import pytest
+import torch
+from raw_reader import RawReader, assert_close, read
+from torch import nn
+
+
+def test_small_maps_are_flattened():
+    network, X = nn.Conv2d(1, 4, 3), torch.randn(5, 1, 8, 8)
+    reader = RawReader(network).fit(X)
+    assert reader.pooling_ == {"output": "flatten"}
+    assert_close(reader.transform(X), network(X).flatten(1))
+
+
+def test_wide_maps_are_averaged_only_as_far_as_needed():
+    network, X = nn.Conv2d(1, 128, 1), torch.randn(3, 1, 16, 16)
+    reader = RawReader(network).fit(X)
+    assert reader.pooling_ == {"output": "mean to 8x8"}
+    assert_close(reader.transform(X), nn.functional.avg_pool2d(network(X), 2).flatten(1))
+    assert reader.transform(torch.randn(2, 1, 20, 24)).shape == (2, 8192)
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "axes"),
+    [
+        (lambda: nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU()), (2, 9), 2),
+        (lambda: nn.Sequential(nn.Conv3d(2, 4, 2), nn.ReLU()), (2, 4, 4, 4), (2, 3, 4)),
+        (lambda: nn.Sequential(nn.Linear(2, 4), nn.ReLU()), (9, 2), 1),
+        (lambda: nn.Sequential(nn.Linear(2, 4), nn.ReLU()), (5, 5, 2), (1, 2)),
+    ],
+)
+def test_the_mean_keeps_the_channels_wherever_they_are(network, shape, axes):
+    network, X = network(), torch.randn(5, *shape)
+    assert_close(read(network, X, pooling="mean"), network(X).mean(dim=axes))
+
+
+def test_a_vector_has_nothing_to_pool(mlp, rows):
+    reader = RawReader(mlp, pooling="last").fit(rows)
+    assert reader.pooling_ == {"output": "flatten"}
+    assert_close(reader.transform(rows), mlp(rows))
+
+
+@pytest.mark.parametrize("network", [None, nn.ReLU()])
+@pytest.mark.parametrize("size", [(6, 9), (8, 6)])
+def test_images_of_another_size_are_refused_unless_pooled(network, size):
+    X, other = torch.rand(4, 3, 6, 8), torch.rand(4, 3, *size)
+    with pytest.raises(ValueError, match=r"had shape \(3, 6, 8\) in fit"):
+        RawReader(network).fit(X).transform(other)
+    assert_close(RawReader(network, pooling="mean").fit(X).transform(other), other.mean((2, 3)))
+
+
+def test_a_size_that_the_network_cannot_take_is_explained():
+    reader = RawReader(nn.Sequential(nn.Flatten(), nn.Linear(16, 2))).fit(torch.rand(4, 4, 4))
+    with pytest.raises(ValueError, match=r"rows have shape \(5, 5\)"):
+        reader.transform(torch.rand(4, 5, 5))
+
+
+def test_a_callable_may_work_in_place_and_return_an_array(mlp, rows):
+    before = rows.clone()
+    assert_close(read(None, rows, pooling=lambda batch: batch.mul_(2).numpy()), 2 * before)
+    assert torch.equal(rows, before)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "message"),
+    [
+        ("max", "pooling must be"),
+        ("first", "feature map"),
+        (lambda batch: batch.mean(dim=(0, 2)), "keep the first axis"),
+    ],
+)
+def test_a_pooling_that_does_not_apply_is_refused(pooling, message):
+    with pytest.raises(ValueError, match=message):
+        read(nn.Conv2d(1, 4, 3), torch.randn(5, 1, 8, 8), pooling=pooling)

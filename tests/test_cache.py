@@ -1,0 +1,74 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from cachetools import LRUCache
+
+from sklearn_deepkernel import _cache
+from sklearn_deepkernel._cache import fingerprint
+
+
+@pytest.fixture
+def small_cache(monkeypatch):
+    entries = LRUCache(10_000, getsizeof=_cache._entries.getsizeof)
+    monkeypatch.setattr(_cache, "_entries", entries)
+    return entries
+
+
+def test_equal_content_has_one_fingerprint_whatever_its_layout():
+    array = np.arange(12.0).reshape(3, 4)
+    tensor = torch.tensor(array)
+    assert fingerprint(array) == fingerprint(np.asfortranarray(array))
+    assert fingerprint(tensor) == fingerprint(tensor.T.contiguous().T.requires_grad_())
+    assert fingerprint(tensor[:1, 0]) == fingerprint(torch.zeros(1, dtype=torch.float64))
+    texts = [np.array([str(1000)], dtype=object) for _ in range(2)]
+    assert fingerprint(texts[0]) == fingerprint(texts[1])
+
+
+def test_different_content_has_different_fingerprints():
+    zeros = torch.zeros(4)
+    values = [
+        *(zeros, zeros.view(2, 2), zeros.int(), zeros.bfloat16(), zeros[:0], zeros[0], -zeros),
+        *(None, "None", 1, 1.0, True, "1", b"1", ("a", "b"), ("ab",), (("a",), "b")),
+    ]
+    assert len({fingerprint(value) for value in values}) == len(values)
+
+
+def test_every_chunk_of_a_large_array_counts(monkeypatch):
+    monkeypatch.setattr(_cache, "_CHUNK_BYTES", 64)
+    assert len({fingerprint(np.eye(50)[:, [row]]) for row in range(50)}) == 50
+
+
+def test_unknown_objects_are_refused():
+    with pytest.raises(TypeError, match="Cannot fingerprint"):
+        fingerprint(object())
+
+
+def test_the_least_recently_used_entry_makes_room(small_cache):
+    _cache.put("a", 1, 4000)
+    _cache.put("b", 2, 4000)
+    _cache.get("a")
+    _cache.put("c", 3, 4000)
+    _cache.put("too large", 4, 10_001)
+    assert [_cache.get(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
+    _cache.clear_cache()
+    assert small_cache.currsize == 0
+
+
+def test_threads_keep_the_bound(small_cache):
+    def use(number):
+        _cache.put(number % 20, number % 20, 2000)
+        return _cache.get(number % 20) in (None, number % 20)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(use, range(2000)))
+    assert small_cache.currsize == 10_000
+
+
+def test_the_bound_comes_from_the_environment(monkeypatch):
+    monkeypatch.setenv("SKLEARN_DEEPKERNEL_CACHE_MB", "3")
+    assert _cache._capacity() == 3 * 2**20
+    monkeypatch.setenv("SKLEARN_DEEPKERNEL_CACHE_MB", "1GB")
+    with pytest.raises(ValueError, match="whole number of megabytes"):
+        _cache._capacity()
