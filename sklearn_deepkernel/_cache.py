@@ -1,5 +1,6 @@
 """One store of results for the whole process, keyed on content and bounded in bytes."""
 
+import operator
 import os
 import threading
 from collections.abc import Hashable
@@ -26,27 +27,43 @@ def _capacity() -> int:
     return int(text) * 2**20
 
 
+def _make_stores(capacity: int) -> tuple[LRUCache, LRUCache]:
+    """Keep small entries apart from large ones.
+
+    A search cycles through its folds, so activations and distances that overflow a single
+    store would evict the small decompositions, which save the most.
+    """
+    small, large = (
+        LRUCache(size, getsizeof=operator.itemgetter(1))
+        for size in (capacity // 4, capacity - capacity // 4)
+    )
+    return small, large
+
+
 _lock = threading.Lock()
-_entries: LRUCache = LRUCache(_capacity(), getsizeof=lambda entry: entry[1])
+_small, _large = _make_stores(_capacity())
 
 
 def get(key: Hashable) -> Any:
     """Return the value stored under the key, or None. Callers must not write to it."""
     with _lock:
-        entry = _entries.get(key)
+        entry = _small.get(key) or _large.get(key)
     return None if entry is None else entry[0]
 
 
 def fits(n_bytes: int) -> bool:
     """Tell whether a value of this size can be stored at all."""
-    return max(n_bytes, _ENTRY_BYTES) <= _entries.maxsize
+    return max(n_bytes, _ENTRY_BYTES) <= _large.maxsize
 
 
 def put(key: Hashable, value: Any, n_bytes: int) -> None:
     """Store a value in place of the least recently used; one that is too large is dropped."""
-    if fits(n_bytes):
+    size = max(n_bytes, _ENTRY_BYTES)
+    store, other = (_small, _large) if size <= _small.maxsize / 16 else (_large, _small)
+    if fits(size):
         with _lock:
-            _entries[key] = (value, max(n_bytes, _ENTRY_BYTES))
+            other.pop(key, None)
+            store[key] = (value, size)
 
 
 def clear_cache() -> None:
@@ -61,7 +78,8 @@ def clear_cache() -> None:
     >>> clear_cache()
     """
     with _lock:
-        _entries.clear()
+        _small.clear()
+        _large.clear()
 
 
 clear_cache.__module__ = "sklearn_deepkernel"

@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from cachetools import LRUCache
 
 from sklearn_deepkernel import _cache
 from sklearn_deepkernel._cache import fingerprint
@@ -11,9 +10,10 @@ from sklearn_deepkernel._cache import fingerprint
 
 @pytest.fixture
 def small_cache(monkeypatch):
-    entries = LRUCache(10_000, getsizeof=_cache._entries.getsizeof)
-    monkeypatch.setattr(_cache, "_entries", entries)
-    return entries
+    stores = _cache._make_stores(100_000)
+    monkeypatch.setattr(_cache, "_small", stores[0])
+    monkeypatch.setattr(_cache, "_large", stores[1])
+    return stores
 
 
 def test_equal_content_has_one_fingerprint_whatever_its_layout():
@@ -46,24 +46,33 @@ def test_unknown_objects_are_refused():
 
 
 def test_the_least_recently_used_entry_makes_room(small_cache):
-    _cache.put("a", 1, 4000)
-    _cache.put("b", 2, 4000)
+    _cache.put("a", 1, 30_000)
+    _cache.put("b", 2, 30_000)
     _cache.get("a")
-    _cache.put("c", 3, 4000)
-    _cache.put("too large", 4, 10_001)
+    _cache.put("c", 3, 30_000)
+    _cache.put("too large", 4, 75_001)
     assert [_cache.get(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
     _cache.clear_cache()
-    assert small_cache.currsize == 0
+    assert [store.currsize for store in small_cache] == [0, 0]
+
+
+def test_large_entries_never_evict_small_ones(small_cache):
+    _cache.put("small", 1, 1500)
+    for key in range(10):
+        _cache.put(key, key, 50_000)
+    assert _cache.get("small") == 1
+    _cache.put("small", 2, 50_000)
+    assert _cache.get("small") == 2
 
 
 def test_threads_keep_the_bound(small_cache):
     def use(number):
-        _cache.put(number % 20, number % 20, 2000)
+        _cache.put(number % 20, number % 20, 25_000)
         return _cache.get(number % 20) in (None, number % 20)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(use, range(2000)))
-    assert small_cache.currsize == 10_000
+    assert sum(store.currsize for store in small_cache) == 75_000
 
 
 def test_the_bound_comes_from_the_environment(monkeypatch):

@@ -46,7 +46,7 @@ def find_axes(survey: Survey, site: Site) -> Axes:
             return Axes(channels, doubt=doubt, hides_padding=True)
     if len(shape) == 2 and (masks := unknown_masks(survey.sample)):
         doubt = (
-            f"X[{masks[0]!r}] may mark padding, and it is not known which way round. Add an "
+            f"X[{masks[0]!r}] may describe padding, but its convention is unknown. Add an "
             "'attention_mask' to X, with 1 at real tokens"
         )
     return Axes(channels, doubt=doubt)
@@ -62,9 +62,7 @@ def _channel_axis(survey: Survey, site: Site) -> tuple[int | None, str]:
         if survey.row_axis(other) and survey.row_shape(other) == shape:
             axis = _channel_axis_of(survey.module.get_submodule(other.module), len(shape))
             if axis is not None:
-                if survey.trace.seen[other].origin == survey.trace.seen[site].origin and (
-                    other.module == site.module
-                ):
+                if other == site:
                     return axis, ""
                 votes.append(axis)
     # A transposition between two equal sizes leaves no trace in the shape.

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import types
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,12 +12,23 @@ from torch import Tensor, nn
 
 from .unwrapping import bare
 
+_CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
+
 
 def eval_copy(module: nn.Module) -> nn.Module:
     """Return a deep copy in eval mode, without gradients or wrappers such as torch.compile."""
-    duplicate = _copy(module, {}).eval()
-    for part in duplicate.modules():
-        part.training = False  # Also where an overridden train() kept it on.
+    copied: dict[int, Any] = {}
+    try:
+        duplicate = _copy(module, copied).eval()
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            "The network is read through a copy, so that it stays as it is, but copy.deepcopy "
+            f"fails on one of its attributes or hooks: {error}"
+        ) from error
+    # eval() misses modules in plain lists, and those that an overridden train() leaves on.
+    for part in copied.values():
+        if isinstance(part, nn.Module):
+            part.training = False
     return duplicate
 
 
@@ -35,7 +47,10 @@ def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     cells: list[tuple[types.CellType, Any]] = []
     compiled = []
     for value in _attributes(parts):
-        if isinstance(value, Tensor) and not value.is_leaf:
+        if type(value) in _CONTAINERS:
+            if not value:
+                memo[id(value)] = type(value)()  # Most are these, and deepcopy is slow at them.
+        elif isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
         elif isinstance(value, types.FunctionType):
             if hasattr(value, "_torchdynamo_orig_callable"):
@@ -63,10 +78,9 @@ def _attributes(parts: list[nn.Module]) -> Iterator[Any]:
     """Yield the modules' attributes and hooks, looking one level into containers."""
     for part in parts:
         for value in vars(part).values():
-            if isinstance(value, dict | list | tuple | set):
+            yield value
+            if type(value) in _CONTAINERS:
                 yield from value.values() if isinstance(value, dict) else value
-            else:
-                yield value
 
 
 def _reopened(
@@ -101,6 +115,6 @@ def _share_if_uncopyable(value: Any, own: set[int], memo: dict[int, Any]) -> Non
         return
     try:
         value.__reduce_ex__(4)
-    except TypeError:
+    except Exception:
         if not hasattr(value, "__deepcopy__"):
             memo[id(value)] = value

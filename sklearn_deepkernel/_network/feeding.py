@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,7 +52,7 @@ def possible_casts(batch: Batch) -> Iterator[Casts]:
 
 
 def _options(name: str, tensor: Tensor) -> list[str]:
-    if "mask" in name or name in _TOKENIZER_EXTRAS:
+    if not is_feature(name):
         return ["keep"]
     if tensor.is_floating_point():
         return ["float", "long"] if _is_whole(tensor) else ["float"]
@@ -64,7 +65,7 @@ def _is_whole(tensor: Tensor) -> bool:
 
 def all_finite(tensor: Tensor) -> bool:
     """Tell whether there is no NaN or infinity. A finite sum settles it in one quick pass."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def is_feature(name: str) -> bool:
@@ -75,10 +76,16 @@ def is_feature(name: str) -> bool:
 class Feeder:
     """Casts batches for one module and calls it on them."""
 
-    def __init__(self, module: nn.Module, casts: Casts, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        casts: Casts,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         self.module, self.casts = module, casts
         self.device = device or device_of(module)
-        self._float = float_dtype(module)
+        self._float = dtype or float_dtype(module)
         self._keywords = None if PLAIN in casts else _keywords(module, list(casts))
 
     def cast(self, batch: Batch, device: torch.device | None = None) -> Batch:
@@ -89,7 +96,7 @@ class Feeder:
         return {name: self._cast(name, batch[name], device or self.device) for name in self.casts}
 
     def _cast(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
-        if tensor.is_floating_point() and not all_finite(tensor):
+        if tensor.is_floating_point() and is_feature(name) and not all_finite(tensor):
             raise ValueError(f"Input X{f'[{name!r}]' if name else ''} contains NaN or infinity.")
         if self.casts[name] == "long" and _is_whole(tensor):
             dtype = torch.int64

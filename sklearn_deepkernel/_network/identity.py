@@ -1,5 +1,6 @@
 """A hash of everything that decides a module's forward pass, where that can be known."""
 
+import copyreg
 import dis
 import functools
 import sys
@@ -26,12 +27,13 @@ _LIBRARIES = frozenset(
 )
 _IMPURE_BUILTINS = frozenset({"__import__", "eval", "exec", "globals", "input", "open"})
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-# Attributes of a module or class that play no part in a forward pass in eval mode.
+# Attributes of a module or class that play no part in a forward pass.
 _IDLE = frozenset(
-    {"training", "_compiled_call_impl", "_abc_impl"}
+    {"_compiled_call_impl", "_abc_impl"}
     | {"__init__", "__dict__", "__weakref__", "__doc__", "__annotations__", "__slotnames__"}
     | {"__dataclass_fields__", "__dataclass_params__", "__orig_bases__"}
 )
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 _MOST_PARTS = 1_000_000
 
 
@@ -133,11 +135,11 @@ def _module_parts(module: nn.Module) -> list[Any]:
     if isinstance(module, torch.jit.ScriptModule):
         raise _OpaqueError
     # Most attributes are torch's empty tables of hooks.
-    return [type(module)] + [
-        (name, list(value.items()) if name[0] == "_" and isinstance(value, dict) else value)
-        for name, value in vars(module).items()
-        if name not in _IDLE and not (name[0] == "_" and isinstance(value, dict) and not value)
-    ]
+    parts: list[Any] = [type(module)]
+    for name, value in vars(module).items():
+        if name not in _IDLE and (name not in _TORCHS_OWN or value):
+            parts += name, value
+    return parts
 
 
 def _class_parts(cls: type) -> list[Any]:
@@ -220,7 +222,8 @@ def _object_parts(value: Any) -> list[Any]:
 def _pickled_parts(value: Any) -> list[Any]:
     """Describe any other object as pickle would, and by the attributes that it may leave out."""
     try:
-        reduced = value.__reduce_ex__(4)
+        reduce: Any = copyreg.dispatch_table.get(type(value))
+        reduced = value.__reduce_ex__(4) if reduce is None else reduce(value)
     except Exception as error:
         raise _OpaqueError from error
     attributes = getattr(value, "__dict__", None)

@@ -25,7 +25,7 @@ from .snapshots import content_of, snapshot
 from .sources import Source, count_rows, gather, is_array_like, open_source
 from .tables import Labels
 from .templates import take_rows, train
-from .unwrapping import preprocess, unwrap
+from .unwrapping import preprocess, split_network, unwrap
 
 Split = Callable[[Any], tuple[np.ndarray, np.ndarray]]
 
@@ -86,51 +86,51 @@ class NetworkMixin(NetworkParameters):
         requests = _check_layers(layers, one_layer)
         check_reading(self)
         dtype, device = resolve_dtype(self.dtype), resolve_device(self.device)
-        check_y = check_y or (lambda y: None)
+        self.__dict__.pop("pooling_", None)  # A refit that fails must not look fitted.
         any_order = y is None and not in_order
-        known = y is not None or is_array_like(X)
+        may_carry_y = y is None and not is_array_like(X)
         X = self._validate(X, reset=True)
-        if y is not None:
-            _check_lengths(count_rows(X), y)
-        if known:
+        if self.train_network and not (is_array_like(X) or split_network(self.network)[0]):
+            X = gather(open_source(X, any_order=any_order))  # It is needed more than once.
+            y, may_carry_y = X.labels if y is None else y, False
+        _check_lengths(count_rows(X), y)
+        if check_y is not None and not may_carry_y:
             check_y(y)
 
-        rows, content = None, None
+        training, rows = split(y) if split is not None and self.train_network else (None, None)
+        content = self._keep_network(X, y, training, device)
+        X, y = preprocess(self._transformers, take_rows(X, rows)), take_rows(y, rows)
+        source = open_source(X, self.module_, any_order=any_order)
+        request = (source.sample(), requests, self.pooling, dtype)
+        if self.module_ is None:
+            self._plan = plan_without_network(*request)
+        else:
+            self._plan = cached_plan(self.module_, content, *request)
+        activations, labels = self._read_whole(source, content, keep_sparse)
+
+        y = labels if may_carry_y else y
+        _check_lengths(next(iter(activations.values())).shape[0], y)
+        if check_y is not None and may_carry_y:
+            check_y(y)
+        self._widths = {name: matrix.shape[1] for name, matrix in activations.items()}
+        self.pooling_ = {n: describe(one["pooling"]) for n, one in self._plan["layers"].items()}
+        return Reading(activations, y, rows, self._compute_device())
+
+    def _keep_network(
+        self, X: Any, y: Any, training: np.ndarray | None, device: torch.device | None
+    ) -> bytes | None:
+        """Store the module and the steps ahead of it. Return its hash, if results may be reused."""
         self.module_: nn.Module | None = None
         self._transformers: list[Any] = []
         if self.train_network:
-            if not is_array_like(X):
-                X = gather(open_source(X, None, any_order=any_order))
-                y = X.labels if y is None else y
-                if not known:
-                    check_y(y)
-                known = True
-            training, rows = (None, None) if split is None else split(y)
             self._transformers, module = train(self.network, X, y, training, self.random_state)
             self.module_ = eval_copy(module).to(device)
-            X, y = take_rows(X, rows), take_rows(y, rows)
         elif self.network is not None:
             transformers, module = unwrap(self.network)
             self._transformers = copy.deepcopy(transformers)
             self.module_, content = snapshot(module, device, retain=self.cache)
-
-        X = preprocess(self._transformers, X)
-        source = open_source(X, self.module_, any_order=any_order)
-        content = content if self.cache else None
-        if self.module_ is None:
-            self._plan = plan_without_network(source.sample(), requests, self.pooling, dtype)
-        else:
-            sample = source.sample()
-            self._plan = cached_plan(self.module_, content, sample, requests, self.pooling, dtype)
-        activations, labels = self._read_whole(source, content, keep_sparse)
-        self._widths = {name: matrix.shape[1] for name, matrix in activations.items()}
-        self.pooling_ = {n: describe(one["pooling"]) for n, one in self._plan["layers"].items()}
-        y = labels if y is None else y
-        if y is not None:
-            _check_lengths(next(iter(activations.values())).shape[0], y)
-        if not known:
-            check_y(y)
-        return Reading(activations, y, rows, self._compute_device())
+            return content if self.cache else None
+        return None
 
     def _read_whole(
         self, source: Source, content: bytes | None, keep_sparse: bool
@@ -140,7 +140,8 @@ class NetworkMixin(NetworkParameters):
             if X is not None:
                 return {"input": X}, None
         reader = Reader(self.module_, self._plan, self._compute_device())
-        return Pass(reader, source, self.batch_size, content).whole()
+        verbose = getattr(self, "verbose", False)
+        return Pass(reader, source, self.batch_size, content, verbose).whole()
 
     def _read_blocks(
         self, X: Any, layer: str, *, any_order: bool = False, keep_sparse: bool = False
@@ -179,8 +180,8 @@ class NetworkMixin(NetworkParameters):
         """Check X as scikit-learn does, as far as that is not the network's own business."""
         if not is_array_like(X):
             if reset:
-                vars(self).pop("n_features_in_", None)
-                vars(self).pop("feature_names_in_", None)
+                self.__dict__.pop("n_features_in_", None)
+                self.__dict__.pop("feature_names_in_", None)
             return X
         if self.network is None if reset else self.module_ is None:
             return validated(self, X, reset=reset)

@@ -16,13 +16,33 @@ def _mask_name(batch: Batch) -> str | None:
 def real_tokens(batch: Batch) -> Tensor | None:
     """Return a boolean (rows, tokens) mask that is false at padding, if the batch has one."""
     name = _mask_name(batch)
-    return None if name is None else (batch[name] != 0) == _MASKS[name]
+    if name is None:
+        return None
+    return batch[name].bool() == _MASKS[name]
+
+
+def check_mask(batch: Batch, mask: Tensor) -> None:
+    """Refuse a mask that would be misread, or that leaves a row with nothing to pool."""
+    given = batch.get("attention_mask")
+    if given is not None and given.is_floating_point() and (given < 0).any():
+        raise ValueError("attention_mask must be 1 at real tokens and 0 at padding, not additive.")
+    if not mask.any(dim=1).all():
+        raise ValueError("X has a row that is all padding, according to its mask.")
 
 
 def unknown_masks(batch: Batch) -> list[str]:
-    """Return the inputs that look like masks of padding, but whose meaning is not known."""
+    """Return the inputs that seem to describe padding, but whose meaning is not known."""
     ignored = (_mask_name(batch), "special_tokens_mask")
-    return [name for name in batch if "mask" in name and name not in ignored]
+    return [
+        name
+        for name, tensor in batch.items()
+        if name not in ignored
+        and (name in _MASKS or ("mask" in name and tensor.ndim == 2) or _is_lengths(name))
+    ]
+
+
+def _is_lengths(name: str) -> bool:
+    return name.endswith(("lengths", "lens", "_len"))
 
 
 def _along_tokens(batch: Batch, mask: Tensor) -> list[str]:

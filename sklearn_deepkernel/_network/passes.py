@@ -1,5 +1,6 @@
 """One pass over X, or the result of an earlier one where nothing has changed."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _cache, _memory
+from .._progress import progress
 from .copies import replica
 from .plans import Plan, plan_layers
 from .reader import Reader, check_finite
@@ -15,8 +17,8 @@ from .sources import Source, join_labels
 from .storage import Block, collect, stack_rows
 from .tables import Batch, Labels, Table
 
-# Hashing the weights costs about as much as running this many rows through them.
-FEWEST_ROWS_TO_CACHE = 32
+# With fewer rows than this, making the key costs about as much as the forward pass.
+FEWEST_ROWS_TO_CACHE = 16
 _PLAN_BYTES = 4096
 
 
@@ -43,10 +45,15 @@ class Pass:
     """Reads a source with a reader. `content` is the module's hash, or None for no reuse."""
 
     def __init__(
-        self, reader: Reader, source: Source, batch_size: int | str, content: bytes | None
+        self,
+        reader: Reader,
+        source: Source,
+        batch_size: int | str,
+        content: bytes | None,
+        verbose: bool | str = False,
     ) -> None:
         self._reader, self._source, self._content = reader, source, content
-        self._batch_size = reader.batch_size(batch_size)
+        self._batch_size, self._verbose = reader.batch_size(batch_size), verbose
 
     def whole(self) -> tuple[Block, Labels]:
         """Return all rows of all layers, and the labels that came with them."""
@@ -84,7 +91,7 @@ class Pass:
             found = {name: _cache.get(key) for name, key in keys.items()}
             if all(rows is not None for rows in found.values()):
                 return found, source.labels
-        labels = []
+        labels: list[Labels] = []
 
         def blocks() -> Iterator[Block]:
             for block, block_labels in self._batches():
@@ -101,7 +108,9 @@ class Pass:
 
     def _batches(self) -> Iterator[tuple[Block, Labels]]:
         widths: dict[str, int] = {}
-        for batch, labels in self._source.batches(self._batch_size):
+        source, size = self._source, self._batch_size
+        total = math.ceil(source.n_rows / size) if isinstance(source, Table) else None
+        for batch, labels in progress(source.batches(size), total, "Forward pass", self._verbose):
             block = self._reader.read(batch)
             for name, rows in block.items():
                 _check_width(name, rows.shape[1], widths.setdefault(name, rows.shape[1]))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from .._memory import block_rows
 from .copies import replica
 from .feeding import Feeder, all_finite, float_dtype
-from .padding import cropped, padded_on_the_right, real_tokens
+from .linear import speed_up_linear_layers
+from .padding import check_mask, cropped, padded_on_the_right, real_tokens
 from .plans import Plan, input_tensor
 from .pooling import pool
 from .randomness import OwnRandomness
@@ -31,8 +32,11 @@ class Reader:
 
     def __init__(self, module: nn.Module | None, plan: Plan, device: torch.device) -> None:
         self.plan, self.device = plan, device
-        own = nn.Identity() if module is None else replica(module)
-        self._feeder = Feeder(own, plan["casts"], device)
+        if module is None:
+            self._feeder = Feeder(nn.Identity(), plan["casts"], device, plan["dtype"])
+        else:
+            self._feeder = Feeder(replica(module), plan["casts"], device)
+            speed_up_linear_layers(self._feeder.module)
         self._names = {Site(*layer["site"]): name for name, layer in plan["layers"].items()}
         self._randomness = OwnRandomness(device) if plan["is_random"] else None
         self._ignores_right_padding: bool | None = False if module is None else None
@@ -62,8 +66,7 @@ class Reader:
     def _read(self, batch: Batch) -> dict[Site, Tensor]:
         mask = real_tokens(batch)
         if mask is not None:
-            if not mask.any(dim=1).all():
-                raise ValueError("X has a row that is all padding, according to its mask.")
+            check_mask(batch, mask)
             self._check_padding_is_located(mask)
             if not mask[:, 0].all() and self._may_move_padding(batch, mask):
                 batch = padded_on_the_right(batch, mask)

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -109,14 +109,12 @@ def count_rows(X: Any) -> int | None:
     if is_dict(X):
         return next((count_rows(value) for value in X.values() if value is not None), 0)
     if isinstance(X, data.DataLoader):
-        if X.batch_size is None or isinstance(X.dataset, data.IterableDataset):
-            return None
-        if not hasattr(X.sampler, "__len__"):
+        if X.batch_size is None or not isinstance(X.sampler, Sized):
             return None
         return len(X) * X.batch_size if X.drop_last else len(X.sampler)
-    if len(shape := getattr(X, "shape", ())):
-        return int(shape[0])
-    return len(X) if hasattr(X, "__len__") and not hasattr(X, "shape") else None
+    if hasattr(X, "shape"):
+        return next(iter(X.shape), None)
+    return len(X) if isinstance(X, Sized) else None
 
 
 def gather(source: Source) -> Table:
@@ -134,8 +132,10 @@ def gather(source: Source) -> Table:
 
 
 def join_labels(parts: Any) -> Labels:
-    """Concatenate the labels of consecutive batches."""
-    return None if parts[0] is None else np.concatenate(parts)
+    """Concatenate the labels of consecutive batches, if all have labels of one shape."""
+    if any(part is None or part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return None
+    return np.concatenate(parts)
 
 
 def _holds_items(X: Any) -> bool:

@@ -116,7 +116,8 @@ class Survey:
 
     def token_axes(self, site: Site) -> list[int] | None:
         """Return the axes of a row that follow the text's length, or None if that is unknown."""
-        if site not in self._shorter.seen:
+        shorter = self._shorter.seen.get(site)
+        if shorter is None or len(shorter.shape) != len(self.trace.seen[site].shape):
             return None
         return _changed_axes(self.row_shape(site), self.row_shape(site, self._shorter))
 

@@ -46,8 +46,13 @@ class Table:
         }
 
     def sample(self) -> Batch:
-        """Return two rows to try a network on: the first and the last, which seldom agree."""
-        return self.take(np.array([0, self.n_rows - 1]))
+        """Return two rows to try a network on, different ones if a few tries find any."""
+        last = self.n_rows - 1
+        for other in (last, last // 2, last // 3, min(1, last)):
+            sample = self.take(np.array([0, other]))
+            if not all(torch.equal(*pair) for pair in sample.values()):
+                break
+        return sample
 
     def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
         """Yield all rows in order, with their labels if X carries any."""
@@ -163,5 +168,10 @@ def _to_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _to_labels(value: Any) -> np.ndarray:
-    return np.atleast_1d(_to_array(value))
+def _to_labels(value: Any) -> Labels:
+    """Return the labels, or None for ones that no estimator can use, such as boxes or masks."""
+    try:
+        labels = _to_array(value)
+    except ValueError:
+        return None
+    return labels if labels.ndim in (1, 2) else None

@@ -1,5 +1,6 @@
 """Training a copy of a skorch net that was given as a template."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.utils import _safe_indexing, check_random_state
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import Tensor, nn
 
+from .._cache import fingerprint
 from .._memory import CPU
 from .._targets import check_targets, encode
 from .arrays import to_numpy
@@ -50,6 +52,8 @@ def take_rows(data: Any, rows: np.ndarray | None) -> Any:
         return Table({name: column[rows] for name, column in data.columns.items()})
     if hasattr(data, "tocsr"):
         return data.tocsr()[rows]
+    if isinstance(data, Mapping):
+        return {name: take_rows(value, rows) for name, value in data.items()}
     return data[rows] if isinstance(data, Tensor) else _safe_indexing(data, rows)
 
 
@@ -60,10 +64,8 @@ def train(
     steps, net = split_network(clone(template))
     transformers = transformers_of(steps)
     X = take_rows(X, rows)
-    # With random_state=None, sklearn's own convention would draw from NumPy's global generator.
-    rng = np.random.RandomState() if random_state is None else check_random_state(random_state)
     device = torch.device(net.device or "cpu")
-    with OwnRandomness(device, int(rng.randint(2**31))).active():
+    with OwnRandomness(device, _seed(random_state)).active():
         for transformer in transformers:
             X = transformer.fit_transform(X, take_rows(y, rows))
         untrained = eval_copy(clone(net).initialize().module_)
@@ -73,6 +75,13 @@ def train(
         targets = None if y is None else take_rows(_targets_for(net, y, survey), rows)
         net.fit(_inputs_for(survey, table), targets)
     return transformers, net.module_
+
+
+def _seed(random_state: Any) -> int:
+    """Without a random_state, follow ``torch.manual_seed`` as skorch does, but draw nothing."""
+    if random_state is None:
+        return int.from_bytes(fingerprint(torch.get_rng_state())[:4])
+    return int(check_random_state(random_state).randint(2**31))
 
 
 def _inputs_for(survey: Survey, table: Table) -> Any:

@@ -74,6 +74,8 @@ def to_value(tensor: Tensor | PackedSequence, length: int) -> Value:
         longest = max(length, len(tensor.batch_sizes))
         padded, lengths = pad_packed_sequence(tensor, batch_first=True, total_length=longest)
         return Value(padded, lengths.to(padded.device))
+    if tensor.is_complex():
+        return Value(torch.view_as_real(tensor.resolve_conj()))
     if not tensor.is_nested:
         return Value(tensor.dequantize() if tensor.is_quantized else tensor.to_dense())
     rows = tensor.unbind()
