@@ -49,6 +49,14 @@ def dense_eigenpairs(matrix: Tensor, k: int, *, center: bool) -> Eigenpairs:
     return Eigenpairs(values[-k:].flip(0), vectors, inner(matrix, vectors).T)
 
 
+def matrix_eigenpairs(matrix: Tensor, k: int) -> Eigenpairs:
+    """Decompose a matrix as it is, by whichever method is quicker."""
+    if prefers_dense(len(matrix), k):
+        return dense_eigenpairs(matrix, k, center=False)
+    start = starting_block(len(matrix), k, matrix)
+    return krylov_eigenpairs(lambda block: inner(matrix, block).T, start, k, center=False)
+
+
 def krylov_eigenpairs(
     multiply: Callable[[Tensor], Tensor],
     start: Tensor,
@@ -56,7 +64,6 @@ def krylov_eigenpairs(
     *,
     center: bool,
     noise: float = 0.0,
-    tolerance: float | None = None,
 ) -> Eigenpairs:
     """Iterate by block Krylov steps with Rayleigh-Ritz, until the residuals are small.
 
@@ -65,7 +72,7 @@ def krylov_eigenpairs(
     matrix's entries, and so counts as small.
     """
     size, n = start.shape
-    eps, tolerance = torch.finfo(start.dtype).eps, tolerance or TOLERANCE[start.dtype]
+    eps, tolerance = torch.finfo(start.dtype).eps, TOLERANCE[start.dtype]
     basis, images = _memory.empty((2, _BLOCKS_KEPT * size, n), start.dtype, start.device)
     projected = start.new_zeros((len(basis), len(basis)), dtype=torch.float64)
     block, used = _extension(start, basis[:0], center), 0

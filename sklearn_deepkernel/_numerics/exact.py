@@ -10,7 +10,7 @@ from . import eigen
 from .distances import Points, Ruler, distance_matrix
 from .gaussian import Gaussian, kernel_tiles
 from .products import inner, product
-from .spectrum import Projection, Spectrum, Summary, rounding_noise, signs, within_rank
+from .spectrum import Projection, Spectrum, Summary, Width, rounding_noise, signs, within_rank
 
 
 class _StoredMatrix:
@@ -55,25 +55,23 @@ def memory_needed(n: int, width: int, k: int, itemsize: int) -> int:
 def exact_spectra(
     ruler: Ruler,
     points: Points,
-    sigmas: Sequence[float],
+    widths: Sequence[Width],
     k: int,
     *,
     center: bool,
     dtype: torch.dtype,
-    labels: Tensor | None = None,
     distances: Tensor | None = None,
 ) -> Iterator[Spectrum]:
     """Yield the k leading eigenpairs at each width.
 
-    With centred `labels`, the middle width also gets a `Summary`. `distances` are the points'
-    squared distances, if the caller has them; they are left as they are.
+    `distances` are the points' squared distances, if the caller has them. They are not changed.
     """
     n, spread = points.count, float(points.squared_norms.mean())
-    kernels = [Gaussian.of_width(sigma, ruler) for sigma in sigmas]
+    kernels = [Gaussian.of_width(width.sigma, ruler) for width in widths]
     kernels = [g._replace(minus_one=center and g.gamma * spread < 0.02) for g in kernels]
     matrices = _matrices(kernels, ruler, points, dtype, distances, eigen.prefers_dense(n, k))
     guess = None
-    for index, (kernel, matrix) in enumerate(zip(kernels, matrices, strict=True)):
+    for (_, labels), kernel, matrix in zip(widths, kernels, matrices, strict=True):
         noise = rounding_noise(n, 2 * kernel.gamma * spread if kernel.minus_one else 1, dtype)
         if isinstance(matrix, _StoredMatrix) and eigen.prefers_dense(n, k):
             pairs = eigen.dense_eigenpairs(matrix.entries, k, center=center)
@@ -87,12 +85,12 @@ def exact_spectra(
         vectors = pairs.images.T - offset
         kept = within_rank(pairs.values, noise, dtype)
         scale = torch.where(kept, signs(vectors) / pairs.values, 0)
-        projection = Projection(ruler, points, kernel, guess * scale[:, None], offset * scale)
+        projection = Projection(ruler, kernel, guess * scale[:, None], offset * scale)
         summary = None
-        if labels is not None and index == len(kernels) // 2:
+        if labels is not None:
             summary = _summary(matrix, kernel, labels.to(dtype)) if kept.any() else Summary(0, 0)
         values = torch.where(kept, pairs.values, 0)
-        yield Spectrum(values, (vectors * scale).contiguous(), projection, "exact", 0.0, summary)
+        yield Spectrum(values, (vectors * scale).contiguous(), projection, summary=summary)
 
 
 def _matrices(

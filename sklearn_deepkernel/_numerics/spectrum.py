@@ -11,27 +11,35 @@ from .gaussian import Gaussian, kernel_tiles
 from .products import inner
 
 
+class Width(NamedTuple):
+    """A kernel to decompose. Given centred labels, its spectrum gets a `Summary`."""
+
+    sigma: float
+    labels: Tensor | None = None
+
+
 class Projection(NamedTuple):
-    """The map from rows to components: k(rows, anchors) · coefficients - offset."""
+    """The map from rows to components: k(rows, anchors) · coefficients - offset.
+
+    The anchors are the training rows, or Nyström's landmarks.
+    """
 
     ruler: Ruler
-    anchors: Points
-    """The training rows, or Nyström's landmarks."""
     kernel: Gaussian
     coefficients: Tensor
     """Shape (components, anchors)."""
     offset: Tensor
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, anchors: Points) -> Tensor:
         points, dtype = self.ruler.place(rows), self.coefficients.dtype
         out = (-self.offset).repeat(len(rows), 1)
-        for i, j, tile in kernel_tiles(self.kernel, self.ruler, points, self.anchors, dtype):
+        for i, j, tile in kernel_tiles(self.kernel, self.ruler, points, anchors, dtype):
             out[i] += inner(tile, self.coefficients[:, j])
         return out
 
     def of_distances(self, squared_distances: Tensor) -> Tensor:
         """Project rows whose squared distances to the anchors are known."""
-        parts = squared_distances.split(max(1, 2**20 // self.anchors.count))
+        parts = squared_distances.split(max(1, 2**20 // squared_distances.shape[1]))
         return torch.cat([inner(self.kernel(x), self.coefficients, -self.offset) for x in parts])
 
 
@@ -44,7 +52,7 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, trace: float, squared_norm: float, label_energy: float, Y: Tensor) -> "Summary":
         """Combine tr K, |K|² and tr YᵀKY, for centred K and Y."""
-        if squared_norm <= 0 or trace <= 0:
+        if squared_norm <= 0 or trace <= 0:  # All rows are equal.
             return cls(0.0, 0.0)
         label_norm = float(torch.linalg.matrix_norm(inner(Y.T, Y.T).double()))
         return cls(label_energy / (math.sqrt(squared_norm) * label_norm), trace**2 / squared_norm)
@@ -57,10 +65,19 @@ class Spectrum(NamedTuple):
     vectors: Tensor
     """Shape (rows, components), with unit columns: the projection of the training rows."""
     projection: Projection
-    solver: str
-    error: float = 0.0
-    """Nyström's estimate of the largest |Ku - λu| / λ."""
+    landmarks: Points | None = None
+    """Nyström's landmarks; None if the solver was exact."""
+    errors: Tensor | None = None
+    """Nyström's estimate of |Ku - λu| / λ for each component."""
     summary: Summary | None = None
+
+    @property
+    def solver(self) -> str:
+        return "exact" if self.landmarks is None else "nystrom"
+
+    def error(self, k: int) -> float:
+        """Return the largest estimated error among the first k components."""
+        return 0.0 if self.errors is None else float(self.errors[:k].max())
 
 
 def rounding_noise(n: int, entry_size: float, dtype: torch.dtype) -> float:
@@ -70,8 +87,8 @@ def rounding_noise(n: int, entry_size: float, dtype: torch.dtype) -> float:
 
 
 def within_rank(values: Tensor, noise: float, dtype: torch.dtype) -> Tensor:
-    """Tell which eigenvalues stand far enough above rounding for their vectors to mean something."""
-    return values > 4 * torch.finfo(dtype).eps * values[0] + 64 * noise
+    """Tell which eigenvalues are far enough above rounding for their vectors to mean anything."""
+    return values > 4 * torch.finfo(dtype).eps * values[0].abs() + 64 * noise
 
 
 def signs(vectors: Tensor) -> Tensor:
