@@ -1,1 +1,25 @@
 """Look inside neural networks with kernels."""
+
+from ._cache import clear_cache
+from ._display.cka import CKADisplay
+from ._display.error_curve import ErrorCurveDisplay
+from ._display.layer_profile import LayerProfileDisplay
+from ._display.spectrum import SpectrumDisplay
+from ._kernel_pca import LayerKernelPCA
+from ._monitor import LayerMonitor
+from ._network import list_layers
+from ._relevant_dimension import KernelRelevantDimension
+from ._similarity import layer_cka
+
+__all__ = [
+    "CKADisplay",
+    "ErrorCurveDisplay",
+    "KernelRelevantDimension",
+    "LayerKernelPCA",
+    "LayerMonitor",
+    "LayerProfileDisplay",
+    "SpectrumDisplay",
+    "clear_cache",
+    "layer_cka",
+    "list_layers",
+]

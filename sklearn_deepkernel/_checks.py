@@ -1,7 +1,7 @@
 """Checks of parameters, with errors that name the parameter and what it accepts."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -47,3 +47,11 @@ def check_fraction(name: str, value: Any, *, also: Collection[str | None] = ()) 
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not ((is_number and 0 <= value <= 1) or _is_one_of(value, also)):
         raise _refuse(name, value, ["a number from 0 to 1", *map(repr, also)])
+
+
+def check_each(check: Callable[[str, Any], None], name: str, values: Any) -> None:
+    """Refuse what is not a sequence of one or more values that each pass the check."""
+    if not isinstance(values, list | tuple | range | np.ndarray) or np.size(values) == 0:
+        raise _refuse(name, values, ["a sequence with at least one entry"])
+    for value in values:
+        check(name, value)

@@ -20,7 +20,7 @@ class Targets(NamedTuple):
     classes: np.ndarray | None
 
 
-def check_targets(y: Any) -> np.ndarray:
+def check_targets(y: Any, name: str = "y") -> np.ndarray:
     """Return y as an array of numbers or text, with one dimension unless it has several columns."""
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
@@ -29,18 +29,18 @@ def check_targets(y: Any) -> np.ndarray:
     y = np.asarray(y.toarray() if issparse(y) else y)
     if y.ndim not in (1, 2) or y.size == 0:
         raise ValueError(
-            f"y must have shape (n_samples,) or (n_samples, n_outputs); got {y.shape}."
+            f"{name} must have shape (n_samples,) or (n_samples, n_outputs); got {y.shape}."
         )
     if y.dtype == object:
-        y = _unbox(y)
+        y = _unbox(y, name)
     if y.dtype.kind not in "biufUSO":
-        raise ValueError(f"y must hold real numbers or text; got dtype {y.dtype}.")
+        raise ValueError(f"{name} must hold real numbers or text; got dtype {y.dtype}.")
     if y.dtype.kind == "f" and not np.isfinite(y).all():
-        raise ValueError("y contains NaN or infinity. Drop those rows.")
+        raise ValueError(f"{name} contains NaN or infinity. Drop those rows.")
     return y[:, 0] if y.shape[1:] == (1,) else y
 
 
-def _unbox(y: np.ndarray) -> np.ndarray:
+def _unbox(y: np.ndarray, name: str) -> np.ndarray:
     """Keep an object array of text, and give one of numbers its numeric dtype."""
     is_text = [isinstance(value, str) for value in y.flat]
     if all(is_text):
@@ -48,7 +48,7 @@ def _unbox(y: np.ndarray) -> np.ndarray:
     if any(is_text) or (numbers := np.array(y.tolist())).dtype == object:
         kinds = sorted({type(value).__name__ for value in y.flat})
         raise ValueError(
-            f"y has missing values (NaN, None) or mixed types: {', '.join(kinds)}. "
+            f"{name} has missing values (NaN, None) or mixed types: {', '.join(kinds)}. "
             "Drop those rows, or give all labels one type."
         )
     return numbers

@@ -1,0 +1,179 @@
+"""Kernel PCA of one layer."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from . import _projection
+from ._checks import check_count, check_flag, check_fraction, check_positive
+from ._decomposition import Decomposition, Settings
+from ._network import NetworkMixin, to_numpy
+from ._numerics.spectrum import Width
+
+
+class LayerKernelPCA(
+    NetworkMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
+):
+    """RBF kernel PCA of one layer of a network.
+
+    The kernel is ``exp(-|f(x) - f(x')|² / 2σ²)``, where f maps a row to the layer's activations.
+    Without a network this equals ``KernelPCA(kernel="rbf", gamma=1 / (2 * sigma**2))`` up to signs.
+
+    Parameters
+    ----------
+    network : nn.Module, skorch net, Pipeline ending in one, or None, default=None
+        It is never trained or changed, unless `train_network` makes it a template, and its
+        weights survive `clone`. With None, X is the representation already.
+    layer : str or int, default="output"
+        "input", "output", a name from `list_layers`, or the index of a direct child.
+    n_components : int, default=10
+        Columns to return. Those past the kernel's numerical rank are zero.
+    sigma : float or "auto", default="auto"
+        The kernel's width. "auto" is a quantile of the non-zero distances between pairs of
+        rows; beyond 1,024 rows, of a fixed-seed sample of that many.
+    quantile : float, default=0.5
+        The quantile that ``sigma="auto"`` takes.
+    center : bool, default=True
+        Centre the kernel. False decomposes it as Montavon et al. write it.
+    whiten : bool, default=False
+        Give each component a mean square of one, rather than its eigenvalue over the rows.
+        Do this before a penalised model, or a search over `sigma` mostly tunes the penalty.
+    solver : {"auto", "exact", "nystrom"}, default="auto"
+        "auto" is exact up to 20,000 rows and Nyström's method beyond. Landmarks are added until
+        the estimated error is under 5%; where they cannot get there, the exact solver takes over.
+    train_network : bool, default=False
+        Train a clone of the skorch net in each `fit`.
+    pooling : {"auto", "flatten", "mean", "first", "last"} or callable, default="auto"
+        How a sequence or a feature map becomes one row.
+    batch_size : int or "auto", default="auto"
+        Rows in each forward pass. It does not change the result.
+    dtype : float32, float64 or None, default=None
+        None keeps float64 activations in float64, and uses float32 for all else.
+    device : str, torch.device or None, default=None
+        Where to compute. None is where the network is.
+    cache : bool, default=True
+        Reuse activations, distances and eigenvectors between fits on the same content.
+    random_state : int, RandomState or None, default=None
+        Seeds Nyström's landmarks. None is a fixed seed. The exact solver is deterministic.
+
+    Attributes
+    ----------
+    eigenvalues_ : ndarray of shape (n_components,)
+        In falling order.
+    sigma_ : float
+        The width that was used.
+    solver_ : {"exact", "nystrom"}
+        The solver that was used.
+    approximation_error_ : float
+        Nyström's largest ``|Ku - λu| / λ``, estimated from exact rows of K. Zero if exact.
+    module_ : nn.Module or None
+        An eval-mode snapshot of the network.
+    pooling_ : dict
+        The layer's name, and the pooling that it got.
+
+    References
+    ----------
+    Montavon, Braun and Müller (2011). Kernel Analysis of Deep Networks. JMLR 12, 2563-2581.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from torch import nn
+    >>> from sklearn_deepkernel import LayerKernelPCA
+    >>> X, _ = load_digits(return_X_y=True)
+    >>> network = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    >>> LayerKernelPCA(network, layer=1, n_components=5).fit_transform(X).shape
+    (1797, 5)
+    """
+
+    __module__ = "sklearn_deepkernel"
+    _kernel_features = "ordered"  # A scorer probes these columns as they are.
+
+    def __init__(
+        self,
+        network: Any = None,
+        *,
+        layer: str | int = "output",
+        n_components: int = 10,
+        sigma: float | str = "auto",
+        quantile: float = 0.5,
+        center: bool = True,
+        whiten: bool = False,
+        solver: str = "auto",
+        train_network: bool = False,
+        pooling: Any = "auto",
+        batch_size: int | str = "auto",
+        dtype: Any = None,
+        device: Any = None,
+        cache: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.network = network
+        self.layer = layer
+        self.n_components = n_components
+        self.sigma = sigma
+        self.quantile = quantile
+        self.center = center
+        self.whiten = whiten
+        self.solver = solver
+        self.train_network = train_network
+        self.pooling = pooling
+        self.batch_size = batch_size
+        self.dtype = dtype
+        self.device = device
+        self.cache = cache
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the layer's leading components. Only a template network uses y."""
+        self._fit(X, y, in_order=False)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and return the rows' components, with shape (n_samples, n_components)."""
+        return _projection.scaled(self._fit(X, y, in_order=True), self._projection["scales"])
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the components of new rows, with shape (n_samples, n_components)."""
+        check_is_fitted(self, "eigenvalues_")
+        blocks = self._read_blocks(X, next(iter(self.pooling_)))
+        projected = _projection.project(self._projection, blocks, cache=self.cache)
+        return np.concatenate([components for components, _ in projected])
+
+    def _fit(self, X: Any, y: Any, *, in_order: bool) -> torch.Tensor:
+        check_count("n_components", self.n_components)
+        check_positive("sigma", self.sigma, also=["auto"])
+        check_fraction("quantile", self.quantile)
+        check_flag("whiten", self.whiten)
+        settings, k = Settings.of(self), int(self.n_components)
+        settings.require_memory(self._count_rows(X) or 0, k)
+
+        reading = self._fit_network(X, y, self.layer, one_layer=True, in_order=in_order)
+        (rows,) = reading.activations.values()
+        if len(rows) == 1:
+            raise ValueError("X has 1 sample, and kernel PCA needs at least 2.")
+        decomposition = Decomposition(rows, reading.device, settings)
+        with torch.autocast(reading.device.type, enabled=False):
+            (sigma,) = decomposition.sigmas(self.sigma, [self.quantile])
+            (spectrum,) = decomposition.spectra([Width(sigma)], k)
+
+        values = to_numpy(spectrum.values[:k])
+        self.eigenvalues_ = np.concatenate([values, np.zeros(k - len(values), values.dtype)])
+        self.sigma_, self.solver_ = sigma, spectrum.solver
+        self.approximation_error_ = spectrum.error(k)
+        variances = np.full_like(self.eigenvalues_, len(rows)) if self.whiten else self.eigenvalues_
+        self._projection = _projection.store(decomposition, spectrum, np.sqrt(variances))
+        return spectrum.vectors
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.eigenvalues_)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
