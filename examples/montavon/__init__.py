@@ -1,0 +1,1 @@
+"""The reproduction of "Kernel Analysis of Deep Networks": ``python -m examples.montavon``."""
