@@ -1,10 +1,13 @@
 """Look inside neural networks with kernels."""
 
 from ._cache import clear_cache
+from ._deep_kernel import deep_kernel
 from ._display.cka import CKADisplay
 from ._display.error_curve import ErrorCurveDisplay
 from ._display.layer_profile import LayerProfileDisplay
 from ._display.spectrum import SpectrumDisplay
+from ._features import DeepRBFFeatures
+from ._initializer import SupervisedKernelInit
 from ._kernel_pca import LayerKernelPCA
 from ._monitor import LayerMonitor
 from ._network import list_layers
@@ -13,13 +16,16 @@ from ._similarity import layer_cka
 
 __all__ = [
     "CKADisplay",
+    "DeepRBFFeatures",
     "ErrorCurveDisplay",
     "KernelRelevantDimension",
     "LayerKernelPCA",
     "LayerMonitor",
     "LayerProfileDisplay",
     "SpectrumDisplay",
+    "SupervisedKernelInit",
     "clear_cache",
+    "deep_kernel",
     "layer_cka",
     "list_layers",
 ]

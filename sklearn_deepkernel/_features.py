@@ -1,0 +1,312 @@
+"""Explicit features of a deep kernel."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Generator, Tensor
+
+from . import _memory
+from ._checks import check_choice, check_count
+from ._deep_kernel import check_kernel_parameters
+from ._network import NetworkMixin, Reading, to_numpy, to_tensor
+from ._numerics.activations import ACTIVATIONS
+from ._numerics.deep_features import (
+    Level,
+    default_sigma,
+    default_tempering,
+    fitted_levels,
+    sampled_levels,
+    write_features,
+)
+from ._numerics.landmark_weights import cluster_centres
+from ._output import Output, require_output
+from ._sampling import (
+    count_outputs,
+    generator_for,
+    goal_of,
+    require_fitting_memory,
+    sample_size,
+    shuffled,
+)
+from ._targets import TASKS, Targets, encode
+
+_ROWS_FOR_SIGMA = 400
+_ROWS_PER_LANDMARK = 40
+
+
+class DeepRBFFeatures(
+    NetworkMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
+):
+    """Explicit features of a deep kernel, in time linear in the rows.
+
+    The first level has Gaussian weights, so at ``depth=1`` inner products estimate the RBF kernel.
+    Each further level's weights are Gaussian combinations of landmarks' features (Mitrovic,
+    Sejdinovic and Teh, 2017), and inner products estimate :func:`deep_kernel`.
+
+    Parameters
+    ----------
+    network : None, torch module, skorch net or Pipeline, default=None
+        The network whose layer is the input. None takes X itself, dense or sparse.
+    layer : str or int, default="output"
+        The layer to read; see :func:`list_layers`.
+    n_components : int, default=1000
+        The number of features at every level, and of columns that come out.
+    depth : int, default=2
+        The number of levels.
+    sigma : float or "auto", default="auto"
+        The width of the first level. ``"auto"`` is √depth times the median distance in a sample
+        of the rows, or between the given ``landmarks``.
+    activation : {"rbf", "relu", "erf"}, default="rbf"
+        ``"rbf"`` is a cosine and a sine for each weight vector.
+    method : {"sampled", "fitted"}, default="sampled"
+        ``"fitted"`` needs y, and solves for the weights of every level as
+        :class:`SupervisedKernelInit` does. It has no use for the next three parameters.
+    n_landmarks : int, default=100
+        The number of k-means centres that serve as landmarks.
+    landmarks : like X, default=None
+        Landmarks of your own, in place of the centres. They go through the network.
+    tempering : float from 0 to 1 or "auto", default="auto"
+        The coefficients have covariance G⁻ᵗ/M, with G the Gram matrix of the M landmarks. With 0,
+        the paper's choice, each level squares the spectrum. ``"auto"`` is 1 - 0.5 / (depth - 1).
+    task : {"auto", "classification", "regression"}, default="auto"
+        How ``"fitted"`` reads y.
+    max_samples : int or "auto", default="auto"
+        The most rows that ``"fitted"`` uses. ``"auto"`` is 100,000, or fewer where a level's
+        inputs and features would exceed 2²⁸ numbers.
+    train_network : bool, default=False
+        Whether ``network`` is a skorch template, of which each ``fit`` trains a clone.
+    pooling : {"auto", "flatten", "mean", "first", "last"} or callable, default="auto"
+        How a layer with several axes becomes one vector for each row.
+    batch_size : int or "auto", default="auto"
+        The number of rows in one forward pass.
+    dtype : {None, "float32", "float64"}, default=None
+        The dtype of arithmetic and output. None keeps float64, and makes all else float32.
+    device : str or torch.device, default=None
+        Where to compute. None means where the network is.
+    cache : bool, default=True
+        Whether to reuse a network's activations between fits on equal weights and rows.
+    random_state : int, RandomState or None, default=None
+
+    Attributes
+    ----------
+    sigma_ : float
+    tempering_ : float or None
+    landmarks_ : ndarray of shape (n_landmarks, width) or None
+        The landmarks in the layer's space. Like ``tempering_``, None for fitted weights.
+    module_ : torch.nn.Module or None
+        The snapshot of the network.
+    pooling_ : dict
+        The layer's name, and the pooling that was chosen for it.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from sklearn.linear_model import RidgeClassifier
+    >>> from sklearn.pipeline import make_pipeline
+    >>> from sklearn_deepkernel import DeepRBFFeatures
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = make_pipeline(DeepRBFFeatures(random_state=0), RidgeClassifier())
+    >>> model.fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.96
+    True
+    """
+
+    __module__ = "sklearn_deepkernel"
+    _kernel_features = "unordered"  # So a scorer probes the output with no second kernel.
+
+    def __init__(
+        self,
+        network: Any = None,
+        *,
+        layer: str | int = "output",
+        n_components: int = 1000,
+        depth: int = 2,
+        sigma: float | str = "auto",
+        activation: str = "rbf",
+        method: str = "sampled",
+        n_landmarks: int = 100,
+        landmarks: Any = None,
+        tempering: float | str = "auto",
+        task: str = "auto",
+        max_samples: int | str = "auto",
+        train_network: bool = False,
+        pooling: Any = "auto",
+        batch_size: int | str = "auto",
+        dtype: Any = None,
+        device: Any = None,
+        cache: bool = True,
+        random_state: Any = None,
+    ) -> None:
+        self.network = network
+        self.layer = layer
+        self.n_components = n_components
+        self.depth = depth
+        self.sigma = sigma
+        self.activation = activation
+        self.method = method
+        self.n_landmarks = n_landmarks
+        self.landmarks = landmarks
+        self.tempering = tempering
+        self.task = task
+        self.max_samples = max_samples
+        self.train_network = train_network
+        self.pooling = pooling
+        self.batch_size = batch_size
+        self.dtype = dtype
+        self.device = device
+        self.cache = cache
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Choose the weights. y is needed for ``method="fitted"`` and for a template."""
+        self._fit(X, y, keeps_rows=False)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and return the features of X from the same pass through the network."""
+        rows = self._fit(X, y, keeps_rows=True)
+        return self._features([rows], rows.shape[0])
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Return the features of X, of shape (n_samples, n_components)."""
+        check_is_fitted(self, "sigma_")
+        blocks = self._read_blocks(X, next(iter(self.pooling_)), keep_sparse=True)
+        return self._features((rows for rows, _ in blocks), self._count_rows(X))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = self.method == "fitted"
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _fit(self, X: Any, y: Any, *, keeps_rows: bool) -> Any:
+        self._check_parameters()
+        vars(self).pop("sigma_", None)
+        if keeps_rows:
+            require_output(self._count_rows(X), self.n_components, torch.float32)
+        reading = self._fit_network(
+            X,
+            y,
+            self.layer,
+            check_y=self._encode if self.method == "fitted" else None,
+            one_layer=True,
+            in_order=keeps_rows,
+            keep_sparse=True,
+        )
+        (rows,) = reading.activations.values()
+        generator = generator_for(self.random_state)
+        order = shuffled(rows.shape[0], generator)
+        make = self._fit_levels if self.method == "fitted" else self._sample_levels
+        with torch.autocast(reading.device.type, enabled=False):
+            levels, self.sigma_ = make(rows, order, reading, generator)
+        self._levels = [[to_numpy(part) for part in level if part is not None] for level in levels]
+        self._activation, self._n_features_out = self.activation, int(self.n_components)
+        return rows
+
+    def _check_parameters(self) -> None:
+        check_kernel_parameters(self.depth, self.sigma, self.activation, self.tempering)
+        check_count("n_components", self.n_components)
+        check_count("n_landmarks", self.n_landmarks)
+        check_count("max_samples", self.max_samples, also=["auto"])
+        check_choice("method", self.method, ["sampled", "fitted"])
+        check_choice("task", self.task, TASKS)
+
+    def _encode(self, y: Any) -> Targets:
+        return encode(y, self.task)
+
+    def _sigma(self, sample: Tensor) -> float:
+        if isinstance(self.sigma, str):
+            return default_sigma(sample, self.depth)
+        return float(self.sigma)
+
+    def _sample_levels(
+        self, rows: Any, order: np.ndarray, reading: Reading, generator: Generator
+    ) -> tuple[list[Level], float]:
+        activation, (n_rows, width) = ACTIVATIONS[self.activation], rows.shape
+        count = (
+            min(self.n_landmarks, n_rows)
+            if self.landmarks is None
+            else self._count_rows(self.landmarks) or 0
+        )
+        _memory.require(
+            rows.dtype.itemsize
+            * (3 * (width + count) * self.n_components + 4 * count * (width + count)),
+            f"Drawing {self.n_components:,} features from {width:,} columns and {count:,} landmarks",
+            "Lower n_components or n_landmarks, or pool the layer.",
+            reading.device,
+        )
+        if self.landmarks is None:
+            if n_rows == 1:
+                raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
+            sigma = self._sigma(_take(rows, order[:_ROWS_FOR_SIGMA], reading.device).to_dense())
+            size = max(count, sample_size("auto", _ROWS_PER_LANDMARK * count, 8 * width))
+            landmarks = cluster_centres(_take(rows, order[:size], reading.device), count)
+        else:
+            blocks = self._read_blocks(self.landmarks, next(iter(self.pooling_)))
+            landmarks = torch.cat([block for block, _ in blocks])
+            sigma = self._sigma(landmarks)
+        auto = isinstance(self.tempering, str)
+        tempering = default_tempering(self.depth) if auto else float(self.tempering)
+        self.landmarks_: np.ndarray | None = to_numpy(landmarks)
+        self.tempering_: float | None = tempering
+        return sampled_levels(
+            landmarks, activation, self.n_components, self.depth, sigma, tempering, generator
+        ), sigma
+
+    def _fit_levels(
+        self, rows: Any, order: np.ndarray, reading: Reading, generator: Generator
+    ) -> tuple[list[Level], float]:
+        targets, (n_rows, width) = self._encode(reading.y), rows.shape
+        stored = 3 * rows.nnz // n_rows if scipy.sparse.issparse(rows) else width
+        order = order[: sample_size(self.max_samples, n_rows, stored + self.n_components)]
+        sizes = len(order), stored, self.n_components, count_outputs(targets)
+        require_fitting_memory(*sizes, rows.dtype.itemsize, reading.device)
+        few = _take(rows, order[:_ROWS_FOR_SIGMA], reading.device).to_dense()
+        sigma = self._sigma(few)
+        sharpness = min(default_sigma(few, self.depth) / sigma, 1e6)
+        self.landmarks_ = self.tempering_ = None
+        return fitted_levels(
+            _take(rows, order, reading.device),
+            goal_of(targets, order, few),
+            ACTIVATIONS[self.activation],
+            self.n_components,
+            self.depth,
+            sharpness,
+            generator,
+        ), sigma
+
+    def _features(self, parts: Iterable[Any], n_rows: int | None) -> np.ndarray:
+        """Map consecutive parts of the layer."""
+        device, n_columns = self._compute_device(), self._n_features_out
+        levels = [Level(*(to_tensor(part, device) for part in level)) for level in self._levels]
+        activation, dtype = ACTIVATIONS[self._activation], levels[0].weight.dtype
+        output = Output(n_rows, n_columns, dtype)
+        for part in parts:
+            stored = n_columns + (0 if scipy.sparse.issparse(part) else part.shape[1])
+            for block in _memory.blocks(part.shape[0], _memory.block_rows(stored * dtype.itemsize)):
+                rows = _take(part, block, device)
+                with torch.autocast(device.type, enabled=False):
+                    write_features(rows, levels, activation, output.next(len(rows)))
+        return output.array()
+
+
+def _take(rows: Any, which: slice | np.ndarray, device: torch.device) -> Tensor:
+    """Return some rows of a tensor or a CSR matrix, as a dense or a sparse tensor."""
+    if isinstance(rows, Tensor):
+        if isinstance(which, slice):
+            return rows[which].to(device)
+        taken = _memory.empty((len(which), rows.shape[1]), rows.dtype, rows.device)
+        return torch.index_select(rows, 0, to_tensor(which, rows.device), out=taken).to(device)
+    part = rows[which].tocoo()
+    indices = to_tensor(np.stack([part.row, part.col])).long()
+    sparse = torch.sparse_coo_tensor(
+        indices, to_tensor(part.data), part.shape, check_invariants=False
+    )
+    return sparse.to(device).coalesce()

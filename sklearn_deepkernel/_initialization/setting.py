@@ -1,0 +1,238 @@
+"""Giving each layer its weights, in execution order."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Generator, Tensor, nn
+
+from .. import _memory
+from .._network import Survey
+from .._network.tracing import OUTPUT, Site
+from .._numerics.draws import uniform
+from .._numerics.fitted_weights import fitted_weights
+from .._numerics.goals import Goal
+from .._numerics.landmark_weights import sampled_weights
+from .._numerics.readout import centroid_readout, ridge_readout
+from .._sampling import count_outputs, goal_of, require_fitting_memory, sample_size
+from .._targets import Targets
+from .outputs import before_activation, output_columns, spread_over_outputs
+from .rows import Sample
+from .selection import BATCH_NORMS, choose_layers, with_batch_norms
+from .taps import Tap
+from .wiring import Wiring, trace_wiring
+
+READOUTS = {"ridge": ridge_readout, "centroid": centroid_readout}
+_ROWS_FOR_PATCHES = 2000
+_PATCHES = 32_000
+_MOST_BATCH_ROWS = 2048
+
+
+class Recipe(NamedTuple):
+    """The estimator's parameters that say how weights are made."""
+
+    layers: Any
+    method: str
+    readout: str
+    n_landmarks: int
+    max_samples: int | str
+
+
+class _Response(NamedTuple):
+    """A non-linearity, and the spread and mean of the pre-activations that suit it."""
+
+    function: Callable[[Tensor], Tensor]
+    gain: float
+    shift: float = 0.0
+
+
+# An odd function has no curvature at zero, so its units are moved to where it bends.
+_RESPONSES = {
+    "sigmoid": _Response(torch.sigmoid, 2.0, -2.0),
+    "tanh": _Response(torch.tanh, 1.0, -1.0),
+    "hardtanh": _Response(torch.relu, 1.0),
+    "gelu": _Response(nn.functional.gelu, 2.0),
+    "silu": _Response(nn.functional.silu, 2.0),
+}
+_RECTIFIER = _Response(torch.relu, 2.0)
+_BRANCH_GAIN = 0.5
+
+
+class Initialization:
+    """One run over a module of our own. Everything that can be refused is refused on creation."""
+
+    def __init__(
+        self, survey: Survey, sample: Sample, targets: Targets, recipe: Recipe, generator: Generator
+    ) -> None:
+        survey.require_full_pass()
+        self.survey, self._sample, self._targets = survey, sample, targets
+        self._recipe, self._generator = recipe, generator
+        self.batch_rows = min(_memory.block_rows(survey.largest_row_bytes()), _MOST_BATCH_ROWS)
+        self.wirings = trace_wiring(survey)
+        self.chosen, self.skipped = choose_layers(survey, self.wirings, recipe.layers)
+        self.steps = with_batch_norms(survey, self.chosen, self.skipped)
+        self.head = self._find_head()
+        for name in self.chosen:
+            layer = self._layer(name)
+            sizes = math.prod(self._extent(name)), _fan_in(layer), len(layer.weight)
+            n_features = sizes[2] if recipe.method == "fitted" else 0
+            itemsize, device = max(layer.weight.itemsize, 4), layer.weight.device
+            require_fitting_memory(*sizes[:2], n_features, count_outputs(targets), itemsize, device)
+
+    def run(self) -> None:
+        """Set the layers."""
+        for name in self.steps:
+            if isinstance(self._layer(name), BATCH_NORMS):
+                self._update_statistics(name)
+            elif name == self.head:
+                self._set_head(name)
+            elif self._is_added_to_head(name):
+                _assign(self._layer(name), *[self._layer(name).weight.new_zeros(1)] * 2)
+            else:
+                self._set_hidden(name)
+
+    def tap(self, name: str | None) -> Tap:
+        """Return the input of a layer, or for None the network's output."""
+        site = OUTPUT if name is None else Site(name, side="input")
+        axis = self.survey.row_axis(site)
+        if axis is None:
+            raise ValueError(
+                f"The {site.side} of {site.module or 'the network'} has no axis of rows."
+            )
+        return Tap(site.module, site.side, (axis.axis, axis.merged))
+
+    def _layer(self, name: str) -> Any:
+        return self.survey.module.get_submodule(name)
+
+    def _find_head(self) -> str | None:
+        """Return the last layer, unless the network ends in hidden units."""
+        last = next((n for n in reversed(self.wirings) if self.wirings[n].reaches_output), None)
+        if last is None:
+            return None
+        n_outputs, wiring = len(self._layer(last).weight), self.wirings[last]
+        if output_columns(self._targets, n_outputs) is not None and not self._ends_hidden(last):
+            return last
+        if last in self.skipped or self._ends_hidden(last) or wiring.added:
+            return None
+        kind = "targets" if self._targets.classes is None else "classes"
+        raise ValueError(
+            f"The last layer, {last!r}, has {n_outputs} outputs, but y has "
+            f"{count_outputs(self._targets)} {kind} (task={self._targets.task!r}). Change its "
+            "size, set task, or leave it out of layers."
+        )
+
+    def _ends_hidden(self, last: str) -> bool:
+        fits = len(self._layer(last).weight) in (1, count_outputs(self._targets))
+        return not fits and self.wirings[last].activation not in (None, "softmax", "log_softmax")
+
+    def _is_added_to_head(self, name: str) -> bool:
+        """Tell a second path to the output, which starts at zero so as not to disturb the first."""
+        return (
+            self.head in self.chosen
+            and self.wirings[name].reaches_output
+            and self.wirings[name].added
+        )
+
+    def _extent(self, name: str) -> tuple[int, int]:
+        """Return how many rows a layer is fitted to, and how many vectors are taken from each."""
+        layer = self._layer(name)
+        n_vectors = sample_size(self._recipe.max_samples, 2**62, _fan_in(layer) + len(layer.weight))
+        n_rows = min(len(self._sample.positions), n_vectors)
+        n_positions = math.prod(self.survey.row_shape(Site(name))) // len(layer.weight)
+        if name == self.head or n_positions == 1:
+            return n_rows, 1
+        n_rows = min(n_rows, _ROWS_FOR_PATCHES)
+        automatic = sample_size("auto", _PATCHES, _fan_in(layer) + len(layer.weight))
+        return n_rows, min(n_positions, max(automatic // n_rows, 1))
+
+    def _read(self, name: str, targets: Targets) -> tuple[Tensor, Goal]:
+        """Return the vectors that enter a layer, each with the target of its row."""
+        layer, tap, (n_rows, each) = self._layer(name), self.tap(name), self._extent(name)
+        dtype = torch.promote_types(layer.weight.dtype, torch.float32)
+        vectors = _memory.empty((n_rows, each, _fan_in(layer)), dtype, layer.weight.device)
+        draws = uniform(n_rows, each, like=vectors, generator=self._generator)
+        for block, batch in self._sample.batches(n_rows, self.batch_rows):
+            part = tap.vectors(
+                self.survey.feeder, batch, None if name == self.head else draws[block]
+            )
+            vectors[block] = part.reshape(-1, *vectors.shape[1:])
+        rows = self._sample.positions[:n_rows].repeat(each)
+        return vectors.flatten(0, 1), goal_of(targets, rows, vectors)
+
+    def _set_hidden(self, name: str) -> None:
+        layer, wiring = self._layer(name), self.wirings[name]
+        vectors, goal = self._read(name, self._targets)
+        response = _response(wiring, _has_bias(layer))
+        n_groups = getattr(layer, "groups", 1)
+        n_units = len(layer.weight) // n_groups
+        center = _has_bias(layer) or wiring.normalized
+
+        def activation(u: Tensor) -> Tensor:
+            return response.function(u.mul(response.gain).add_(response.shift))
+
+        def make(group: Tensor) -> tuple[Tensor, Tensor]:
+            if self._recipe.method == "sampled":
+                count = self._recipe.n_landmarks
+                return sampled_weights(group, goal, n_units, count, self._generator, center=center)
+            options = {"center": center, "thresholds": not wiring.normalized}
+            return fitted_weights(group, goal, n_units, activation, self._generator, **options)
+
+        weights, biases = zip(*map(make, vectors.chunk(n_groups, dim=1)), strict=True)
+        _assign(
+            layer,
+            torch.cat(weights) * response.gain,
+            torch.cat(biases) * response.gain + response.shift,
+        )
+
+    def _set_head(self, name: str) -> None:
+        layer = self._layer(name)
+        vectors, goal = self._read(
+            name, before_activation(self._targets, self.wirings[name].activation)
+        )
+        readout = READOUTS[self._recipe.readout](vectors, goal, center=_has_bias(layer))
+        columns = output_columns(self._targets, len(layer.weight))
+        assert columns is not None
+        _assign(layer, *spread_over_outputs(*readout, columns, len(layer.weight), len(vectors)))
+
+    def _update_statistics(self, name: str) -> None:
+        layer, tap = self._layer(name), self.tap(name)
+        n_positions = math.prod(self.survey.row_shape(Site(name))) // layer.num_features
+        n_rows = min(len(self._sample.positions), max(_PATCHES // n_positions, 256))
+        shares, moments = [], []
+        for block, batch in self._sample.batches(n_rows, self.batch_rows):
+            values = tap.read(self.survey.feeder, batch)
+            values = values.flatten(0, 1) if tap.row_axis[1] else values
+            axes = [0, *range(2, values.ndim)]
+            moments.append(torch.stack(torch.var_mean(values, axes, correction=0)))
+            shares.append((block.stop - block.start) / n_rows)
+        variances, means = torch.stack(moments).unbind(1)
+        weights = means.new_tensor(shares)
+        layer.running_mean.copy_(weights @ means)
+        layer.running_var.copy_(weights @ (variances + (means - weights @ means) ** 2))
+
+
+def _response(wiring: Wiring, has_bias: bool) -> _Response:
+    response = _RESPONSES.get(wiring.activation or "", _RECTIFIER)
+    if wiring.normalized:
+        return _Response(response.function, 1.0)
+    if wiring.added:
+        return _Response(response.function, _BRANCH_GAIN)
+    if wiring.activation is None:
+        return _Response(response.function, 1.0)
+    return response if has_bias else response._replace(shift=0.0)
+
+
+def _fan_in(layer: Any) -> int:
+    return int(layer.weight[0].numel() * getattr(layer, "groups", 1))
+
+
+def _has_bias(layer: Any) -> bool:
+    return layer.bias is not None and layer.bias.requires_grad
+
+
+@torch.no_grad()
+def _assign(layer: Any, weight: Tensor, bias: Tensor) -> None:
+    layer.weight.copy_(weight.expand(layer.weight.flatten(1).shape).reshape(layer.weight.shape))
+    if _has_bias(layer):
+        layer.bias.copy_(bias)

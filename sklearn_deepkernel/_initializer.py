@@ -1,0 +1,283 @@
+"""Supervised initialisation, as a transformer and as a skorch callback."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+    is_classifier,
+    is_regressor,
+)
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from skorch.callbacks import Callback
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from ._checks import check_choice, check_count
+from ._initialization.modules import copy_state, mlp
+from ._initialization.outputs import output_columns, predicted_classes
+from ._initialization.rows import Sample
+from ._initialization.setting import READOUTS, Initialization, Recipe
+from ._initialization.taps import Tap
+from ._network import (
+    Feeder,
+    NetworkParameters,
+    OwnRandomness,
+    Survey,
+    check_fixed_order,
+    count_rows,
+    eval_copy,
+    open_source,
+    preprocess,
+    resolve_device,
+    to_numpy,
+    unwrap,
+)
+from ._network.copies import replica
+from ._network.plain import validated
+from ._network.sources import is_array_like, join_labels
+from ._network.survey import failure
+from ._network.tables import Labels
+from ._output import Output
+from ._sampling import count_outputs, generator_for
+from ._targets import TASKS, Targets, check_classes_seen, check_targets, encode
+
+
+class SupervisedKernelInit(
+    NetworkParameters, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, Callback
+):
+    """Set a network's weights from labelled data, without back-propagation.
+
+    Layer by layer, each unit becomes a combination of landmarks' representations at that layer
+    (Mitrovic, Sejdinovic and Teh, 2017). ``Linear`` and ``Conv1d/2d/3d`` layers are set, and batch
+    normalisation's running statistics follow them. Frozen parameters are never touched.
+
+    As a transformer, it initialises a copy of ``network``. As a skorch callback, it initialises
+    the net in place, once, from the training split, while the history is empty.
+
+    Parameters
+    ----------
+    network : None, torch module, initialised skorch net or Pipeline, default=None
+        The network to copy. None builds a ReLU MLP. A callback needs None.
+    layers : "auto", str, int or a sequence of those, default="auto"
+        Names, indices or globs of the modules to set, with all that they contain.
+    hidden_layer_sizes : int or sequence of int, default=(800,)
+        The hidden layers of the MLP that ``network=None`` builds.
+    method : {"fitted", "sampled"}, default="fitted"
+        ``"sampled"`` is the paper's: Gaussian combinations of landmarks of one class, or of one
+        range of the target. ``"fitted"`` solves for the combinations.
+    readout : {"ridge", "centroid"}, default="ridge"
+        The output layer is solved for, or holds the class means of the last hidden layer.
+        Either way its logits are calibrated.
+    task : {"auto", "classification", "regression"}, default="auto"
+        How y is read. A callback takes ``"auto"`` from a classifier or regressor net.
+    n_landmarks : int, default=100
+        The landmarks of each class for ``method="sampled"``.
+    max_samples : int or "auto", default="auto"
+        The most rows that a layer is fitted to. ``"auto"`` is 100,000, or fewer where its inputs
+        and outputs would exceed 2²⁸ numbers.
+    device : str or torch.device, default=None
+        Where to compute. None means where the network is.
+    random_state : int, RandomState or None, default=None
+
+    Attributes
+    ----------
+    module_ : torch.nn.Module
+        The initialised copy, in eval mode. A callback has none.
+    initialized_layers_ : list of str
+        The layers that were set, in execution order.
+    skipped_layers_ : dict
+        Every other module with parameters, and why they were left as they are.
+    task_ : str
+    classes_ : ndarray or None
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from sklearn_deepkernel import SupervisedKernelInit
+    >>> X, y = load_digits(return_X_y=True)
+    >>> start = SupervisedKernelInit(hidden_layer_sizes=(200,), random_state=0).fit(X[::2], y[::2])
+    >>> start.initialized_layers_
+    ['0', '2']
+    >>> start.score(X[1::2], y[1::2]) > 0.96
+    True
+    """
+
+    __module__ = "sklearn_deepkernel"
+
+    def __init__(
+        self,
+        network: Any = None,
+        *,
+        layers: Any = "auto",
+        hidden_layer_sizes: Any = (800,),
+        method: str = "fitted",
+        readout: str = "ridge",
+        task: str = "auto",
+        n_landmarks: int = 100,
+        max_samples: int | str = "auto",
+        device: Any = None,
+        random_state: Any = None,
+    ) -> None:
+        self.network = network
+        self.layers = layers
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.method = method
+        self.readout = readout
+        self.task = task
+        self.n_landmarks = n_landmarks
+        self.max_samples = max_samples
+        self.device = device
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Initialise a copy of the network. y may be left out if X yields the labels."""
+        self.initialize()
+        transformers, module = ([], None) if self.network is None else unwrap(self.network)
+        self._transformers = copy.deepcopy(transformers)
+        X = preprocess(self._transformers, self._validate(X, reset=True))
+        run = self._initialized_copy(module, X, y, self.task)
+        self._taps = {"hidden": tuple(run.tap(run.head)), "output": tuple(run.tap(None))}
+        self._link = None if run.head is None else run.wirings[run.head].activation
+        self._casts, self._batch_rows = run.survey.feeder.casts, run.batch_rows
+        hidden = run.tap(run.head).vectors(run.survey.feeder, run.survey.sample)
+        self._n_features_out, self._dtype = hidden.shape[1], hidden.dtype
+        self.module_: nn.Module = run.survey.module
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and return the last hidden layer of X."""
+        check_fixed_order(X)
+        return self.fit(X, y).transform(X)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Return what enters the output layer, averaged over any positions or tokens."""
+        check_is_fitted(self)
+        output = Output(count_rows(X), self._n_features_out, self._dtype)
+        for hidden, _ in self._read("hidden", X, any_order=False):
+            if hidden.shape[1] != self._n_features_out:
+                raise ValueError(
+                    f"These rows give {hidden.shape[1]} features, and those of fit gave "
+                    f"{self._n_features_out}. Resize them to the shape that fit saw."
+                )
+            output.next(len(hidden)).copy_(hidden)
+        return output.array()
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the accuracy or R² of the network as it was initialised."""
+        check_is_fitted(self)
+        parts, labels = zip(*self._read("output", X, any_order=y is None), strict=True)
+        outputs = to_numpy(torch.cat(parts))
+        y = check_targets(join_labels(labels) if y is None else y)
+        check_consistent_length(outputs, y)
+        if self.classes_ is None:
+            return float(r2_score(y, outputs))
+        check_classes_seen(self.classes_, y)
+        columns = output_columns(Targets(self.task_, y, self.classes_), outputs.shape[1])
+        if columns is None:
+            raise ValueError(
+                f"The network has {outputs.shape[1]} outputs, which cannot stand for "
+                f"{len(self.classes_)} classes. Score a model on the output of transform instead."
+            )
+        return float(np.mean(predicted_classes(outputs, self.classes_, columns, self._link) == y))
+
+    def initialize(self) -> Self:
+        """Forget the last fit. skorch calls this whenever it makes new weights."""
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+        return self
+
+    def on_epoch_begin(self, net: Any, dataset_train: Any = None, **kwargs: Any) -> None:
+        """Initialise the net before its first epoch, which is when its training split is known."""
+        if len(net.history) == 1 and not hasattr(self, "initialized_layers_"):
+            self._initialize_net(net, dataset_train)
+
+    def on_train_end(self, net: Any, X: Any = None, y: Any = None, **kwargs: Any) -> None:
+        """Initialise a net that was fitted for no epochs."""
+        if len(net.history) == 0 and not hasattr(self, "initialized_layers_"):
+            self._initialize_net(net, net.get_split_datasets(X, y)[0])
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "module_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _initialize_net(self, net: Any, dataset: Any) -> None:
+        if self.network is not None:
+            raise ValueError("As a callback, this sets the net's own module. Leave network=None.")
+        task = self.task
+        if task == "auto":
+            task = (
+                "classification"
+                if is_classifier(net)
+                else "regression"
+                if is_regressor(net)
+                else task
+            )
+        loader = net.get_iterator(dataset, training=True)  # It has the net's own collate_fn.
+        X = loader if isinstance(loader, DataLoader) else dataset
+        run = self._initialized_copy(net.module_, X, None, task)
+        copy_state(run.survey.module, run.steps, net.module_)
+
+    def _initialized_copy(
+        self, module: nn.Module | None, X: Any, y: Any, task: str
+    ) -> Initialization:
+        check_choice("method", self.method, ["fitted", "sampled"])
+        check_choice("readout", self.readout, list(READOUTS))
+        check_choice("task", self.task, TASKS)
+        check_count("n_landmarks", self.n_landmarks)
+        check_count("max_samples", self.max_samples, also=["auto"])
+        device, generator = resolve_device(self.device), generator_for(self.random_state)
+        sample = Sample(open_source(X, module, any_order=y is None), self.max_samples, generator)
+        targets = encode(sample.labels if y is None else y, task)
+        check_consistent_length(range(sample.n_total), targets.values)
+
+        with OwnRandomness(seed=generator.initial_seed()).active():
+            if module is None:
+                module = mlp(sample.two_rows(), self.hidden_layer_sizes, count_outputs(targets))
+            else:
+                module = eval_copy(module)
+        recipe = Recipe(self.layers, self.method, self.readout, self.n_landmarks, self.max_samples)
+        run = Initialization(
+            Survey(module.to(device), sample.two_rows()), sample, targets, recipe, generator
+        )
+        with torch.autocast(run.survey.feeder.device.type, enabled=False):
+            run.run()
+        self.initialized_layers_, self.skipped_layers_ = run.chosen, run.skipped
+        self.task_, self.classes_ = targets.task, targets.classes
+        return run
+
+    def _validate(self, X: Any, *, reset: bool) -> Any:
+        if not is_array_like(X):
+            return X
+        if self.network is None:
+            return validated(self, X, reset=reset)
+        if reset or hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        return X
+
+    def _read(self, place: str, X: Any, *, any_order: bool) -> Iterator[tuple[Tensor, Labels]]:
+        X = preprocess(self._transformers, self._validate(X, reset=False))
+        tap, feeder = Tap(*self._taps[place]), Feeder(replica(self.module_), self._casts)
+        for batch, labels in open_source(X, self.module_, any_order=any_order).batches(
+            self._batch_rows
+        ):
+            try:
+                vectors = tap.vectors(feeder, batch)
+            except RuntimeError as error:
+                raise failure(error, batch) from error
+            yield vectors, labels
