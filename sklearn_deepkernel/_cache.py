@@ -33,11 +33,8 @@ def _make_stores(capacity: int) -> tuple[LRUCache, LRUCache]:
     A search cycles through its folds, so activations and distances that overflow a single
     store would evict the small decompositions, which save the most.
     """
-    small, large = (
-        LRUCache(size, getsizeof=operator.itemgetter(1))
-        for size in (capacity // 4, capacity - capacity // 4)
-    )
-    return small, large
+    size_of = operator.itemgetter(1)
+    return LRUCache(capacity // 4, size_of), LRUCache(capacity - capacity // 4, size_of)
 
 
 _lock = threading.Lock()

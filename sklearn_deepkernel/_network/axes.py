@@ -10,8 +10,15 @@ from .tracing import Site
 
 _CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
 _NORMS_OF_THE_LAST_AXIS = (nn.LayerNorm, nn.RMSNorm)
-_CHANNELS_FIRST = (nn.GroupNorm,)
-_CHANNELS_FIRST_FAMILIES = ("conv", "batchnorm", "instancenorm", "pooling")
+_CHANNELS_FIRST = (
+    nn.GroupNorm,
+    nn.SyncBatchNorm,
+    *(
+        getattr(nn, f"{family}{dimensions}d")
+        for family in ("Conv", "ConvTranspose", "BatchNorm", "InstanceNorm")
+        for dimensions in (1, 2, 3)
+    ),
+)
 
 
 class Axes(NamedTuple):
@@ -53,18 +60,17 @@ def find_axes(survey: Survey, site: Site) -> Axes:
 
 
 def _channel_axis(survey: Survey, site: Site) -> tuple[int | None, str]:
-    """Ask the modules that make or take a tensor of the same shape, the nearest first."""
-    shape = survey.row_shape(site)
-    order = list(survey.trace.seen)
+    """Ask the modules that make or take this very tensor, or else one of its shape."""
+    shape, seen = survey.row_shape(site), survey.trace.seen
+    order = list(seen)
     here = order.index(site)
     votes = []
     for other in (site, *reversed(order[:here]), *order[here + 1 :]):
-        if survey.row_axis(other) and survey.row_shape(other) == shape:
-            axis = _channel_axis_of(survey.module.get_submodule(other.module), len(shape))
-            if axis is not None:
-                if other == site:
-                    return axis, ""
-                votes.append(axis)
+        axis = _channel_axis_of(survey.modules[other.module], len(shape))
+        if axis is not None and survey.row_axis(other) and survey.row_shape(other) == shape:
+            if seen[other] == seen[site]:
+                return axis, ""
+            votes.append(axis)
     # A transposition between two equal sizes leaves no trace in the shape.
     if len(set(votes)) > 1 and shape[0] == shape[-1]:
         return None, "its first and last axes have one size, and the network uses both orders"
@@ -76,7 +82,4 @@ def _channel_axis_of(module: nn.Module, ndim: int) -> int | None:
         return ndim - 1
     if type(module) in _NORMS_OF_THE_LAST_AXIS:  # Subclasses often permute.
         return ndim - 1 if len(module.normalized_shape) == 1 else None  # type: ignore[arg-type]
-    families = {cls.__module__.removeprefix("torch.nn.modules.") for cls in type(module).__mro__}
-    if isinstance(module, _CHANNELS_FIRST) or families.intersection(_CHANNELS_FIRST_FAMILIES):
-        return 0
-    return None
+    return 0 if isinstance(module, _CHANNELS_FIRST) else None

@@ -27,10 +27,10 @@ _TOKENIZER_EXTRAS = {
 _MOST_CASTS = 32
 
 
-def device_of(module: nn.Module) -> torch.device:
-    """Return where the module's first weights are."""
+def device_of(module: nn.Module, default: torch.device = CPU) -> torch.device:
+    """Return where the module's first weights are, or `default` if it has none."""
     first = next(itertools.chain(module.parameters(), module.buffers()), None)
-    return CPU if first is None else first.device
+    return default if first is None else first.device
 
 
 def float_dtype(module: nn.Module) -> torch.dtype | None:
@@ -84,6 +84,7 @@ class Feeder:
         dtype: torch.dtype | None = None,
     ) -> None:
         self.module, self.casts = module, casts
+        self.modules = dict(module.named_modules())
         self.device = device or device_of(module)
         self._float = dtype or float_dtype(module)
         self._keywords = None if PLAIN in casts else _keywords(module, list(casts))

@@ -19,7 +19,7 @@ from .unwrapping import bare
 # Their code is taken to be constant and to depend on its arguments alone. All other code is
 # read, with the globals that it names, except the rest of the standard library (time, os, ...).
 _LIBRARIES = frozenset(
-    {"einops", "huggingface_hub", "timm", "torch", "torchvision", "transformers"}
+    {"einops", "huggingface_hub", "kernels", "timm", "torch", "torchvision", "transformers"}
     | {"numpy", "scipy", "sklearn", "skorch"}
     | {"_abc", "_functools", "_operator", "abc", "argparse", "builtins", "collections"}
     | {"contextlib", "copy", "copyreg", "dataclasses", "enum", "functools", "itertools"}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .. import _memory
@@ -17,7 +17,7 @@ from .feeding import device_of
 from .names import as_requests, is_glob
 from .parameters import NetworkParameters, check_reading, resolve_device, resolve_dtype
 from .passes import FEWEST_ROWS_TO_CACHE, Pass, cached_plan
-from .plain import as_it_is, validated
+from .plain import as_it_is, validate
 from .plans import plan_without_network
 from .pooling import describe
 from .reader import Reader
@@ -89,7 +89,7 @@ class NetworkMixin(NetworkParameters):
         self.__dict__.pop("pooling_", None)  # A refit that fails must not look fitted.
         any_order = y is None and not in_order
         may_carry_y = y is None and not is_array_like(X)
-        X = self._validate(X, reset=True)
+        X = validate(self, X, reset=True, plain=self.network is None)
         if self.train_network and not (is_array_like(X) or split_network(self.network)[0]):
             X = gather(open_source(X, any_order=any_order))  # It is needed more than once.
             y, may_carry_y = X.labels if y is None else y, False
@@ -98,7 +98,7 @@ class NetworkMixin(NetworkParameters):
             check_y(y)
 
         training, rows = split(y) if split is not None and self.train_network else (None, None)
-        content = self._keep_network(X, y, training, device)
+        content = self._keep_network(X, y, training, requests, device)
         X, y = preprocess(self._transformers, take_rows(X, rows)), take_rows(y, rows)
         source = open_source(X, self.module_, any_order=any_order)
         request = (source.sample(), requests, self.pooling, dtype)
@@ -117,13 +117,20 @@ class NetworkMixin(NetworkParameters):
         return Reading(activations, y, rows, self._compute_device())
 
     def _keep_network(
-        self, X: Any, y: Any, training: np.ndarray | None, device: torch.device | None
+        self,
+        X: Any,
+        y: Any,
+        training: np.ndarray | None,
+        layers: list[str | int],
+        device: torch.device | None,
     ) -> bytes | None:
         """Store the module and the steps ahead of it. Return its hash, if results may be reused."""
         self.module_: nn.Module | None = None
         self._transformers: list[Any] = []
         if self.train_network:
-            self._transformers, module = train(self.network, X, y, training, self.random_state)
+            self._transformers, module = train(
+                self.network, X, y, training, layers, self.random_state
+            )
             self.module_ = eval_copy(module).to(device)
         elif self.network is not None:
             transformers, module = unwrap(self.network)
@@ -152,7 +159,8 @@ class NetworkMixin(NetworkParameters):
         """
         check_is_fitted(self, "pooling_")
         layer = "input" if self.module_ is None else layer
-        X = preprocess(self._transformers, self._validate(X, reset=False))
+        X = validate(self, X, reset=False, plain=self.module_ is None)
+        X = preprocess(self._transformers, X)
         source = open_source(X, self.module_, any_order=any_order)
         plan = self._plan | {"layers": {layer: self._plan["layers"][layer]}}
         device, width = self._compute_device(), self._widths[layer]
@@ -172,23 +180,8 @@ class NetworkMixin(NetworkParameters):
         return count_rows(X)
 
     def _compute_device(self) -> torch.device:
-        if self.module_ is not None and next(self.module_.parameters(), None) is not None:
-            return device_of(self.module_)
-        return resolve_device(self.device) or _memory.CPU
-
-    def _validate(self, X: Any, *, reset: bool) -> Any:
-        """Check X as scikit-learn does, as far as that is not the network's own business."""
-        if not is_array_like(X):
-            if reset:
-                self.__dict__.pop("n_features_in_", None)
-                self.__dict__.pop("feature_names_in_", None)
-            return X
-        if self.network is None if reset else self.module_ is None:
-            return validated(self, X, reset=reset)
-        # A network may well take longer texts or larger images than those of fit.
-        if reset or hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
-            validate_data(self, X, reset=reset, skip_check_array=True)
-        return X
+        asked = resolve_device(self.device) or _memory.CPU
+        return asked if self.module_ is None else device_of(self.module_, asked)
 
 
 def _check_layers(layers: Any, one_layer: bool) -> list[str | int]:

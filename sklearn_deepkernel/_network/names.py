@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from .survey import Survey
@@ -131,7 +132,7 @@ def _refuse(
 ) -> NoReturn:
     stem, _, suffix = request.partition(":")
     module_name = "" if stem == "output" else _first_name(survey.module, stem.partition("@")[0])
-    modules = dict(survey.module.named_modules())
+    modules = survey.modules
     outputs = [name for name in readable if ":" not in name]
     if module_name not in modules or not stem:
         _refuse_unknown(survey.module, request, outputs)
@@ -154,6 +155,11 @@ def _refuse(
         raise ValueError(
             f"Layer {request!r} is not one tensor of the network. "
             f"Choose among {_listed(own) if own else _nearest(request, outputs)}."
+        )
+    if isinstance(modules[module_name], torch.jit.ScriptModule):
+        raise ValueError(
+            f"Module {stem!r} is TorchScript, which allows no hooks. Read its eager original, or "
+            f"choose among {_nearest(request, outputs)}."
         )
     inside = match_glob(f"{module_name}.*", outputs)
     raise ValueError(

@@ -1,4 +1,4 @@
-"""The short path for an array that is the representation already."""
+"""scikit-learn's checks of X, and the short path where X is the representation already."""
 
 from typing import Any
 
@@ -12,12 +12,27 @@ from .. import _memory
 from .arrays import to_numpy, to_tensor
 from .plans import Plan
 from .reader import check_finite
-from .sources import Source
+from .sources import Source, is_array_like
 from .tables import PLAIN, Table, to_table
 
 
 class _Validated(Table):
     """One array that is known to be finite."""
+
+
+def validate(estimator: Any, X: Any, *, reset: bool, plain: bool) -> Any:
+    """Check X, and note or compare its features. `plain` says that no network will take it."""
+    if not is_array_like(X):
+        if reset:
+            vars(estimator).pop("n_features_in_", None)
+            vars(estimator).pop("feature_names_in_", None)
+        return X
+    if plain:
+        return validated(estimator, X, reset=reset)
+    # A network may well take longer texts or larger images than those of fit.
+    if reset or hasattr(X, "columns") or hasattr(estimator, "feature_names_in_"):
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+    return X
 
 
 def validated(estimator: Any, X: Any, *, reset: bool) -> Table:

@@ -14,7 +14,7 @@ from .pooling import Pooling, choose_pooling
 from .stages import natural_stages
 from .survey import Survey
 from .tables import Batch
-from .tracing import INPUT, OUTPUT
+from .tracing import INPUT, OUTPUT, Site
 
 
 class Layer(TypedDict):
@@ -49,14 +49,20 @@ def input_tensor(inputs: Batch) -> Tensor:
     return torch.cat([tensor.reshape(len(tensor), -1) for tensor in features], dim=1)
 
 
+def find_sites(survey: Survey, layers: list[str | int]) -> dict[str, Site]:
+    """Return the layers that are asked for, by name and in execution order."""
+    sites = natural_stages(survey) if layers == ["auto"] else resolve(survey, layers)
+    if not sites:
+        raise ValueError("No stage of the network gives a tensor with one row for each sample.")
+    return sites
+
+
 def plan_layers(
     module: nn.Module, sample: Batch, layers: Any, pooling: Any, dtype: torch.dtype | None
 ) -> Plan:
     """Try the module on two rows, find the layers that are asked for, and settle their pooling."""
     survey = Survey(module, sample)
-    sites = natural_stages(survey) if layers == ["auto"] else resolve(survey, layers)
-    if not sites:
-        raise ValueError("No stage of the network gives a tensor with one row for each sample.")
+    sites = find_sites(survey, layers)
     inner = {name: site for name, site in sites.items() if site != INPUT}
     row_axes = survey.confirm_rows(inner, float_dtype(module) or torch.float32)
     planned = {}

@@ -146,7 +146,7 @@ class Reader:
             return False  # The network takes one length only.
         dtype = float_dtype(self._feeder.module) or torch.float32
         same_tokens = long[tuple(slice(size) for size in short.shape[: long.ndim])]
-        return self.plan["is_random"] or agree(same_tokens, short, dtype)
+        return agree(same_tokens, short, dtype)
 
 
 def _with_length(tokens: Tensor, mask: Tensor, length: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The natural stages of a network, which ``layers="auto"`` stands for."""
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .names import name_sites
 from .survey import Survey
@@ -26,7 +27,7 @@ def natural_stages(survey: Survey) -> dict[str, Site]:
             continue
         if not _repeats_its_input(survey, site):
             chosen.add(site)
-        elif not isinstance(survey.module.get_submodule(site.module), _RESHAPES):
+        elif not isinstance(survey.modules[site.module], _RESHAPES):
             origins.remove(seen[site].origin)  # It may still be what enters the first block.
     return {name: site for name, site in name_sites(survey.trace).items() if site in chosen}
 
@@ -36,7 +37,7 @@ def _repeats_its_input(survey: Survey, site: Site) -> bool:
         return False
     entering = survey.trace.seen.get(site._replace(side="input"))
     unchanged = entering is not None and entering.origin == survey.trace.seen[site].origin
-    return unchanged or isinstance(survey.module.get_submodule(site.module), _RESHAPES)
+    return unchanged or isinstance(survey.modules[site.module], _RESHAPES)
 
 
 class _CallTree:
@@ -44,7 +45,7 @@ class _CallTree:
 
     def __init__(self, survey: Survey) -> None:
         self._calls = survey.trace.calls
-        self._modules = dict(survey.module.named_modules())
+        self._modules = survey.modules
 
     def stages(self, call: Site) -> list[Site]:
         found = []
@@ -81,7 +82,8 @@ class _CallTree:
         return self._modules[call.module.rpartition(".")[0]]
 
     def _in_list(self, call: Site) -> bool:
-        return isinstance(self._owner(call), nn.ModuleList)
+        owner = self._owner(call)
+        return isinstance(owner, nn.ModuleList) and not isinstance(owner, ParametrizationList)
 
     def _runs_a_list(self, call: Site) -> bool:
         return any(self._in_list(child) or self._runs_a_list(child) for child in self._calls[call])

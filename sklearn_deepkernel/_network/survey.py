@@ -57,6 +57,7 @@ class Survey:
 
     def __init__(self, module: nn.Module, sample: Batch) -> None:
         self.module, self.sample = module, sample
+        self.modules = dict(module.named_modules())
         self._larger_sample = {name: tensor[_THREE_ROWS] for name, tensor in sample.items()}
         self.mask = real_tokens(sample)
         randomness = OwnRandomness(device_of(module))
@@ -92,7 +93,7 @@ class Survey:
         integers = any(is_feature(n) and not t.is_floating_point() for n, t in inputs.items())
         tables = (nn.Embedding, nn.EmbeddingBag)
         return integers and any(
-            isinstance(self.module.get_submodule(site.module), tables) and self.row_axis(site)
+            isinstance(self.modules[site.module], tables) and self.row_axis(site)
             for site in self.trace.calls
         )
 

@@ -18,6 +18,7 @@ from .._targets import check_targets, encode
 from .arrays import to_numpy
 from .copies import eval_copy
 from .feeding import float_dtype
+from .plans import find_sites
 from .randomness import OwnRandomness
 from .sources import gather, open_source
 from .survey import Survey
@@ -58,7 +59,12 @@ def take_rows(data: Any, rows: np.ndarray | None) -> Any:
 
 
 def train(
-    template: Any, X: Any, y: Any, rows: np.ndarray | None, random_state: Any
+    template: Any,
+    X: Any,
+    y: Any,
+    rows: np.ndarray | None,
+    layers: list[str | int],
+    random_state: Any,
 ) -> tuple[list[Any], nn.Module]:
     """Fit a clone on some rows, and return its preprocessing steps and its module."""
     steps, net = split_network(clone(template))
@@ -72,6 +78,7 @@ def train(
         table = gather(open_source(X, untrained))
         survey = Survey(untrained, table.sample())
         survey.require_full_pass()
+        find_sites(survey, layers)  # A misspelt layer is refused before the training.
         targets = None if y is None else take_rows(_targets_for(net, y, survey), rows)
         net.fit(_inputs_for(survey, table), targets)
     return transformers, net.module_

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -88,6 +89,14 @@ def _token_count(inputs: Batch) -> int:
     return next((tensor.shape[1] for tensor in inputs.values() if tensor.ndim > 1), 0)
 
 
+def _arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Return a call's arguments in the order of forward's signature, which puts the main first."""
+    if not args and len(kwargs) > 1:
+        declared = inspect.signature(module.forward).parameters
+        kwargs = {name: kwargs[name] for name in (*declared, *kwargs) if name in kwargs}
+    return (*args, *kwargs.values())
+
+
 def _watch(
     feeder: Feeder, inputs: Batch, names: Collection[str], visit: Callable[[Site, Any], None]
 ) -> None:
@@ -99,7 +108,7 @@ def _watch(
         def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             running[name].append(counts[name])
             counts[name] += 1
-            visit(Site(name, running[name][-1], "input"), (*args, collections.OrderedDict(kwargs)))
+            visit(Site(name, running[name][-1], "input"), _arguments(module, args, kwargs))
 
         def leave(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
             visit(Site(name, running[name].pop()), output)
@@ -112,7 +121,7 @@ def _watch(
     handles = []
     try:
         for name in filter(None, names):
-            module = feeder.module.get_submodule(name)
+            module = feeder.modules[name]
             if not isinstance(module, torch.jit.ScriptModule):
                 handles += hook(name, module)
         visit(OUTPUT, feeder.call(inputs))
@@ -151,6 +160,7 @@ class Seen(NamedTuple):
     """What a trace notes about a value."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     ragged: bool
     origin: tuple[int, ...]
@@ -181,7 +191,8 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
             serial = serials.setdefault(tensor.untyped_storage(), next(counter))
             version = 0 if tensor.is_inference() else tensor._version
             origin = (serial, version, tensor.numel(), int(tensor.storage_offset()))
-            result.seen[site] = Seen(tuple(tensor.shape), tensor.dtype, lengths is not None, origin)
+            layout = tuple(tensor.shape), tensor.stride()
+            result.seen[site] = Seen(*layout, tensor.dtype, lengths is not None, origin)
 
     def visit(site: Site, value: Any) -> None:
         note(site, value)
@@ -197,7 +208,7 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
 
     note(INPUT, tuple(inputs.values()))
     try:
-        _watch(feeder, inputs, [name for name, _ in feeder.module.named_modules()], visit)
+        _watch(feeder, inputs, feeder.modules, visit)
     except Exception as error:
         result.error = error
     return result

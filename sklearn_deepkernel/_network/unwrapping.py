@@ -48,6 +48,8 @@ def unwrap(network: Any) -> tuple[list[Any], nn.Module]:
         )
     if any(map(nn.parameter.is_lazy, end.parameters())):
         raise ValueError("network has lazy layers that have no weights yet. Train it first.")
+    if any(parameter.is_meta for parameter in end.parameters()):
+        raise ValueError("network has weights on the meta device. Load it without offloading.")
     return transformers_of(steps), bare(end)
 
 

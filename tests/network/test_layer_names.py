@@ -67,6 +67,22 @@ def test_input_suffix_reaches_a_functional_activation(rows):
     assert_close(read(network, rows, "fc2:input"), network.fc1(rows).relu())
 
 
+def test_input_suffix_follows_the_signature_where_arguments_are_named(rows):
+    class Gate(nn.Module):
+        def forward(self, x, gate):
+            return x * gate
+
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = Gate()
+
+        def forward(self, x):
+            return self.gate(gate=x.sigmoid(), x=2 * x)
+
+    assert_close(read(Gated(), rows, "gate:input"), 2 * rows)
+
+
 def test_layers_come_in_execution_order(rows):
     assert list(read_all(Functional(), rows, ["output", "fc2", "fc1", "fc1"])) == [
         "fc1",

@@ -206,3 +206,17 @@ def test_a_row_of_padding_alone_is_refused():
     X["attention_mask"][2] = 0
     with pytest.raises(ValueError, match="all padding"):
         read(Encoder(), X, "words")
+
+
+def test_an_additive_mask_is_refused():
+    _, X = padded("right")
+    X["attention_mask"] = X["attention_mask"].float().log()
+    with pytest.raises(ValueError, match="not additive"):
+        read(Encoder(), X, "words")
+
+
+def test_mixing_is_noticed_where_the_first_and_last_rows_are_equal():
+    X = torch.randn(7, 5, 4)
+    X[-1] = X[0]
+    with pytest.raises(ValueError, match="other rows of its batch"):
+        read(nn.TransformerEncoderLayer(4, 2, 8), X)

@@ -9,6 +9,7 @@ from sklearn.datasets import make_blobs
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegressor
+from skorch.callbacks import Callback
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -86,6 +87,16 @@ def test_a_split_trains_on_some_rows_and_reads_the_others(as_loader):
     np.testing.assert_array_equal(reading.y, y[second])
     expected = clone(reader).fit(X[first], y[first]).transform(X[second])
     assert_close(reading.activations["output"], expected)
+
+
+def test_a_misspelt_layer_is_refused_before_training():
+    class Untrainable(Callback):
+        def on_train_begin(self, net, **kwargs):
+            raise AssertionError("Training began.")
+
+    template = classifier().set_params(callbacks=[Untrainable()])
+    with pytest.raises(ValueError, match="no layer 'fx'"):
+        RawReader(template, layer="fx", train_network=True).fit(X, y)
 
 
 def test_a_template_can_be_searched_without_resetting_the_users_net():

@@ -11,6 +11,7 @@ from raw_reader import RawReader, assert_close, read, read_all
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -233,3 +234,31 @@ def test_clone_keeps_set_output(net, rows):
 def test_bad_parameters_are_refused(rows, parameters, message):
     with pytest.raises((TypeError, ValueError), match=message):
         RawReader(**parameters).fit(rows)
+
+
+def test_large_linear_layers_give_the_networks_own_values():
+    class Doubled(nn.Linear):
+        def forward(self, input):
+            return 2 * super().forward(input)
+
+    network = nn.Sequential(nn.Linear(300, 256, bias=False), nn.Tanh(), Doubled(256, 256))
+    X = torch.randn(100, 3, 300)
+    assert_close(read(network, X, pooling="flatten"), network(X).flatten(1))
+    assert "forward" not in vars(RawReader(network).fit(X).module_[0])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_has_only_its_input_and_output(mlp, rows):
+    scripted = torch.jit.script(mlp)
+    assert list(read_all(scripted, rows)) == ["input", "output"]
+    assert_close(read(scripted, rows), mlp(rows))
+    with pytest.raises(ValueError, match="TorchScript"):
+        read(scripted, rows, "1")
+
+
+def test_a_refit_that_fails_leaves_nothing_to_transform_with(mlp, rows):
+    reader = RawReader(mlp).fit(rows)
+    with pytest.raises(ValueError, match="no layer"):
+        reader.set_params(network=nn.ReLU(), layer="fc").fit(rows)
+    with pytest.raises(NotFittedError):
+        reader.transform(rows)
