@@ -20,7 +20,7 @@ def covering_landmarks(
     Seeds are drawn in rounds, in proportion to the variance 1 - k² that a row's nearest seed
     leaves unexplained. This is randomly pivoted Cholesky with only the nearest pivot kept, which
     needs no factorisation and so serves all widths. Each seed then moves to the mean of the rows
-    nearest to it: a mean carries less of any one row's noise, which halves the error.
+    nearest to it: a mean carries less of any one row's noise, and so explains more of the others.
     """
     size = min(len(rows), _POOL_PER_LANDMARK * count)
     pool = ruler.place(rows[torch.from_numpy(np.sort(rng.choice(len(rows), size, replace=False)))])
@@ -30,14 +30,13 @@ def covering_landmarks(
     nearest = torch.zeros_like(gaps, dtype=torch.int64)
     rounding = 16 * torch.finfo(gaps.dtype).eps * pool.squared_norms
     n_seeds = 0
-    while n_seeds < count:
+    # The smallest of exponential clocks over weights are a weighted sample without replacement.
+    for clocks in torch.from_numpy(rng.exponential(size=(_ROUNDS, size))).to(gaps.device):
         unexplained = torch.expm1(-2 * kernel.gamma * gaps.double()).abs_() * (gaps > rounding)
         n_new = min(-(-count // _ROUNDS), count - n_seeds, int(unexplained.count_nonzero()))
         if n_new == 0:
             break
-        # The smallest exponential clocks are a weighted sample without replacement.
-        clocks = torch.from_numpy(rng.exponential(size=size)).to(gaps.device) / unexplained
-        seeds = pool.take(clocks.topk(n_new, largest=False).indices)
+        seeds = pool.take((clocks / unexplained).topk(n_new, largest=False).indices)
         for block in _memory.blocks(size, 4 * tile_edge()):
             gap, seed = ruler.squared_distances(pool.take(block), seeds).min(dim=1)
             nearest[block] = torch.where(gap < gaps[block], seed + n_seeds, nearest[block])

@@ -158,7 +158,7 @@ def _descend(
 def _inverse_hessian_times(
     gradient: Tensor, S: Tensor, Y: Tensor, precondition: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """Apply the L-BFGS matrix of steps S and gradient changes Y, each loop as a triangular solve."""
+    """Apply L-BFGS for steps S and gradient changes Y, with each loop as a triangular solve."""
     if S.shape[1] == 0:
         return precondition(gradient)
     R = S @ Y.mT
