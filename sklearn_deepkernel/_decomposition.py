@@ -122,10 +122,11 @@ class Decomposition:
 
     def _exact(self, widths: Sequence[Width], k: int) -> list[Spectrum]:
         key, n = self._key("exact", self.settings.center, widths), len(self.rows)
-        if earlier := recall(key):
-            if len(earlier[0].values) >= k:
-                return earlier
-            k = min(n, max(2 * k, _CHEAP_COMPONENTS) if k <= 512 else k)  # A search climbs in d.
+        if (earlier := recall(key)) and len(earlier[0].values) >= k:
+            return earlier
+        if recall(self._key("seen")):  # This is a search, which will ask for a larger d next.
+            k = min(n, max(2 * k if earlier and k <= 256 else k, _CHEAP_COMPONENTS))
+        keep(self._key("seen"), True)
         self.settings._replace(solver="exact").require_memory(
             n, k, self.rows.shape[1], self.rows.itemsize, self.device
         )

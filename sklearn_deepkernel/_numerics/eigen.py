@@ -12,10 +12,10 @@ from torch import Tensor
 from .. import _memory
 from .products import inner, product
 
-TOLERANCE = {torch.float32: 3e-4, torch.float64: 1e-9}
+TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}
 """Each eigenpair returned has |Ku - λu| below this share of λ, or is at the rounding error."""
 
-_BLOCKS_KEPT = 6
+_BLOCKS_KEPT = 4
 _MAX_PASSES = 1000
 
 
@@ -34,7 +34,7 @@ def block_size(k: int) -> int:
 
 def prefers_dense(n: int, k: int) -> bool:
     """Tell whether decomposing the whole matrix is quicker than iterating."""
-    return n <= 160 + _BLOCKS_KEPT * block_size(k)
+    return n <= 256 + _BLOCKS_KEPT * block_size(k)
 
 
 def workspace(n: int, k: int) -> int:
