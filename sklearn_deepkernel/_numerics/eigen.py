@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from .. import _memory
-from .products import inner, product
+from .products import applied, inner, product
 
-TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-9}
+TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
 """Each eigenpair returned has |Ku - λu| below this share of λ, or is at the rounding error."""
 
-_BLOCKS_KEPT = 4
-_MAX_PASSES = 1000
+# Small blocks need the fewest products in all. These are the smallest that multiply at full speed.
+_SMALL_BLOCK = {torch.float32: 32, torch.float64: 16}
+_MAX_PASSES = 2000
 
 
 class Eigenpairs(NamedTuple):
@@ -27,117 +28,138 @@ class Eigenpairs(NamedTuple):
     images: Tensor
 
 
-def block_size(k: int) -> int:
-    """Return the vectors per block: more than k, so that no copy of a tied eigenvalue is missed."""
-    return -(-(k + 4 + k // 8) // 16) * 16
+class Operator(NamedTuple):
+    """A matrix that is known by its products."""
+
+    multiply: Callable[[Tensor], Tensor]
+    size: int
+    like: Tensor
+    """Has the dtype and device."""
+    center: bool = False
+    """Decompose it with centred rows and columns. It is the vectors that get centred."""
+    noise: float = 0.0
+    """The norm of the rounding errors in its entries."""
+    is_stored: bool = True
+    """If it is recomputed for each product, few products matter more than small ones."""
 
 
 def prefers_dense(n: int, k: int) -> bool:
     """Tell whether decomposing the whole matrix is quicker than iterating."""
-    return n <= 256 + _BLOCKS_KEPT * block_size(k)
+    return n <= 128 + _capacity(k, _full_block(k))
 
 
 def workspace(n: int, k: int) -> int:
     """Return how many numbers the solver for this problem holds, besides the matrix."""
-    return 4 * n * n if prefers_dense(n, k) else (2 * _BLOCKS_KEPT + 6) * block_size(k) * n
-
-
-def dense_eigenpairs(matrix: Tensor, k: int, *, center: bool) -> Eigenpairs:
-    """Decompose the whole matrix, with its rows and columns centred if asked."""
-    values, vectors = torch.linalg.eigh(_centred(_centred(matrix, center).T, center))
-    vectors = _centred(vectors.T[-k:].flip(0), center)
-    return Eigenpairs(values[-k:].flip(0), vectors, inner(matrix, vectors).T)
+    return 4 * n * n if prefers_dense(n, k) else 3 * _capacity(k, _full_block(k)) * n
 
 
 def matrix_eigenpairs(matrix: Tensor, k: int) -> Eigenpairs:
     """Decompose a matrix as it is, by whichever method is quicker."""
     if prefers_dense(len(matrix), k):
         return dense_eigenpairs(matrix, k, center=False)
-    start = starting_block(len(matrix), k, matrix)
-    return krylov_eigenpairs(lambda block: inner(matrix, block).T, start, k, center=False)
+    return krylov_eigenpairs(Operator(lambda block: applied(matrix, block), len(matrix), matrix), k)
 
 
-def krylov_eigenpairs(
-    multiply: Callable[[Tensor], Tensor],
-    start: Tensor,
-    k: int,
-    *,
-    center: bool,
-    noise: float = 0.0,
-) -> Eigenpairs:
-    """Iterate by block Krylov steps with Rayleigh-Ritz, until the residuals are small.
+def dense_eigenpairs(matrix: Tensor, k: int, *, center: bool) -> Eigenpairs:
+    """Decompose the whole matrix, with its rows and columns centred if asked."""
+    values, vectors = torch.linalg.eigh(_centred(_centred(matrix, center).T, center))
+    vectors = _centred(vectors.T[-k:].flip(0), center)
+    return Eigenpairs(values[-k:].flip(0), vectors, applied(matrix, vectors))
 
-    `multiply` applies the uncentred matrix to a block: it is the vectors that are centred.
-    `start` comes from `starting_block`. A residual below `noise` is lost in the rounding of the
-    matrix's entries, and so counts as small.
-    """
-    size, n = start.shape
-    eps, tolerance = torch.finfo(start.dtype).eps, TOLERANCE[start.dtype]
-    basis, images = _memory.empty((2, _BLOCKS_KEPT * size, n), start.dtype, start.device)
-    projected = start.new_zeros((len(basis), len(basis)), dtype=torch.float64)
-    block, used = _extension(start, basis[:0], center), 0
+
+def krylov_eigenpairs(operator: Operator, k: int, guess: Tensor | None = None) -> Eigenpairs:
+    """Iterate until the residuals are small. `guess` may hold vectors of a similar matrix."""
+    size = _SMALL_BLOCK[operator.like.dtype]
+    if operator.is_stored and size < _full_block(k):
+        pairs = _block_lanczos(operator, k, size, guess)
+        # A block finds no more copies of an eigenvalue than it has vectors, so there may be more.
+        values, allowed = pairs.values, _allowed_residuals(pairs.values, operator)
+        tied = (values[: 1 - size] - values[size - 1 :]) <= 4 * allowed[: 1 - size]
+        if not (tied & (values > 2 * allowed)[: 1 - size]).any():
+            return pairs
+    return _block_lanczos(operator, k, _full_block(k), guess)
+
+
+def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) -> Eigenpairs:
+    """Block Lanczos with full reorthogonalisation and thick restarts."""
+    like, center, capacity = operator.like, operator.center, _capacity(k, size)
+    generator = torch.Generator(like.device).manual_seed(0)
+
+    def random(rows: int, columns: int = operator.size) -> Tensor:
+        return (
+            like.new_empty((rows, columns)).uniform_(-1, 1, generator=generator).div_(columns**0.5)
+        )
+
+    basis, images = _memory.empty((2, capacity, operator.size), like.dtype, like.device)
+    projected = like.new_zeros((capacity, capacity), dtype=torch.float64)
+    # What randomness remains beside a guess finds the eigenvectors that it has no part of.
+    remainder = (
+        random(size) if guess is None else random(size, len(guess)) @ guess + random(size) / 10
+    )
+    used = 0
     for _ in range(_MAX_PASSES):
-        new, used = slice(used, used + len(block)), used + len(block)
-        basis[new], images[new] = block, multiply(block)
-        projected[new, :used] = inner(_centred(images[new], center), basis[:used])
+        new, used = slice(used, used + size), used + size
+        basis[new] = _orthonormal(_orthogonal(_orthonormal(remainder), basis[: new.start], center))
+        images[new] = operator.multiply(basis[new])
+        image = _centred(images[new], center)
+        projected[new, :used] = coefficients = inner(image, basis[:used])
+        remainder = image - product(coefficients, basis[:used])
 
-        values, rotation = torch.linalg.eigh(projected[:used, :used])
-        values, rotation = values.flip(0), rotation.T.flip(0).to(start.dtype)
-        ritz = Eigenpairs(
-            values[:size].to(start.dtype),
-            product(rotation[:size], basis[:used]),
-            product(rotation[:size], images[:used]),
-        )
-        residuals = _centred(ritz.images, center).addcmul(
-            ritz.values[:, None], ritz.vectors, value=-1
-        )
-        allowed = tolerance * ritz.values + eps * ritz.values[0] + noise
-        unconverged = torch.linalg.vector_norm(residuals, dim=1) > allowed
-        # The residuals span the next Krylov block, less the directions that are done. If they
-        # lie within the basis they are rounding error, since in exact arithmetic they cannot.
-        if not unconverged[:k].any() or not len(
-            block := _extension(residuals[unconverged], basis[:used], center)
-        ):
-            return Eigenpairs(*(part[:k] for part in ritz))
-
-        if used + len(block) > len(basis):
-            kept = len(basis) // 2
-            basis[:kept] = product(rotation[:kept], basis[:used])
-            images[:kept] = product(rotation[:kept], images[:used])
+        full = used + size > capacity
+        if used >= 2 * k or full:
+            values, rotation = torch.linalg.eigh(projected[:used, :used])
+            values, rotation = values.flip(0), rotation.T.flip(0).to(like.dtype)
+            # Only the newest block's image leaves the basis, so it holds all the residuals.
+            residuals = torch.linalg.vector_norm(product(rotation[:k, new], remainder), dim=1)
+            if (residuals <= _allowed_residuals(values[:k], operator)).all():
+                vectors, products = (product(rotation[:k], part[:used]) for part in (basis, images))
+                pairs = Eigenpairs(values[:k].to(like.dtype), vectors, products)
+                if _hold(pairs, operator):
+                    return pairs
+        if full:
+            kept = (k + capacity - size) // 2
+            for part in (basis, images):
+                part[:kept] = product(rotation[:kept], part[:used])
             projected[:kept, :kept], used = values[:kept].diag(), kept
+        # Where the matrix has no new direction to give, noise at its rounding error supplies one.
+        limits = torch.finfo(like.dtype)
+        remainder += random(size).mul_(
+            limits.eps * image.norm(dim=1, keepdim=True) + limits.tiny**0.5
+        )
     raise RuntimeError(
         f"The {k} leading eigenvectors did not converge in {_MAX_PASSES} passes: the kernel's "
         "eigenvalues are nearly tied. Try a larger sigma."
     )
 
 
-def starting_block(n: int, k: int, like: Tensor, guess: Tensor | None = None) -> Tensor:
-    """Return fixed-seed random vectors, moved close to the unit rows of `guess` if it is given."""
-    generator = torch.Generator(like.device).manual_seed(0)
-    block = like.new_empty((block_size(k), n)).uniform_(-1, 1, generator=generator)
-    if guess is not None:
-        # What randomness remains finds the eigenvectors that the guess has no part of.
-        block[: len(guess)].mul_(0.02 / n**0.5).add_(guess)
-    return block
+def _hold(pairs: Eigenpairs, operator: Operator) -> bool:
+    """Check the residuals themselves, which have more rounding error than their estimates."""
+    residuals = _centred(pairs.images, operator.center) - pairs.values[:, None] * pairs.vectors
+    allowed = _allowed_residuals(pairs.values, operator, roundings=16)
+    return bool((torch.linalg.vector_norm(residuals, dim=1) <= allowed).all())
+
+
+def _allowed_residuals(values: Tensor, operator: Operator, roundings: int = 1) -> Tensor:
+    limits, tolerance = torch.finfo(operator.like.dtype), TOLERANCE[operator.like.dtype]
+    return tolerance * values.abs() + roundings * (limits.eps * values[0].abs() + operator.noise)
+
+
+def _full_block(k: int) -> int:
+    return -(-(k + 4 + k // 8) // 16) * 16
+
+
+def _capacity(k: int, size: int) -> int:
+    return max(3 * k, k + 96) + 2 * size
 
 
 def _centred(vectors: Tensor, center: bool) -> Tensor:
     return vectors - vectors.mean(dim=1, keepdim=True) if center else vectors
 
 
-def _extension(block: Tensor, basis: Tensor, center: bool) -> Tensor:
-    """Return orthonormal vectors that extend the basis by what is new in the block."""
-    block = _centred(_orthonormal(block, shortest=1e-6, relative=True), center)
-    block -= product(inner(block, basis), basis)
-    # What shrank much here lay within the basis, and its remainder is mostly rounding error.
-    return _orthonormal(block, shortest=0.1, relative=False)
+def _orthogonal(block: Tensor, basis: Tensor, center: bool) -> Tensor:
+    block = _centred(block, center)
+    return block - product(inner(block, basis), basis)
 
 
-def _orthonormal(block: Tensor, *, shortest: float, relative: bool) -> Tensor:
-    """Orthonormalise rows through their Gram matrix, dropping directions that are too short."""
-    wide = block.double() if relative else block
-    gram = inner(wide, wide).double()
-    scale = gram.diagonal().rsqrt() if relative else gram.new_ones(len(gram))
-    squared_lengths, directions = torch.linalg.eigh(gram * scale * scale[:, None])
-    mixing = directions.T * scale * squared_lengths.rsqrt()[:, None]
-    return product(mixing[squared_lengths > shortest**2].to(block.dtype), block)
+def _orthonormal(block: Tensor) -> Tensor:
+    return torch.linalg.qr(block.T).Q.T

@@ -9,7 +9,7 @@ from .. import _memory
 from . import eigen
 from .distances import Points, Ruler, distance_matrix
 from .gaussian import Gaussian, kernel_tiles
-from .products import inner, product
+from .products import applied, inner, product
 from .spectrum import Projection, Spectrum, Summary, Width, rounding_noise, signs, within_rank
 
 
@@ -18,7 +18,7 @@ class _StoredMatrix:
         self.entries = entries
 
     def multiply(self, vectors: Tensor) -> Tensor:
-        return inner(self.entries, vectors).T
+        return applied(self.entries, vectors)
 
     def squared_norm(self) -> float:
         return _squared_norm(self.entries)
@@ -76,8 +76,9 @@ def exact_spectra(
         if isinstance(matrix, _StoredMatrix) and eigen.prefers_dense(n, k):
             pairs = eigen.dense_eigenpairs(matrix.entries, k, center=center)
         else:
-            start = eigen.starting_block(n, k, points.squared_norms.to(dtype), guess)
-            pairs = eigen.krylov_eigenpairs(matrix.multiply, start, k, center=center, noise=noise)
+            like, stored = ruler.origin.to(dtype), isinstance(matrix, _StoredMatrix)
+            operator = eigen.Operator(matrix.multiply, n, like, center, noise, stored)
+            pairs = eigen.krylov_eigenpairs(operator, k, guess)
         guess = pairs.vectors
 
         # Ku / λ rather than u, so that the training rows get just what new rows would.

@@ -24,6 +24,13 @@ def product(A: Tensor, B: Tensor) -> Tensor:
     return (A.double() @ B.double()).float() if products_are_rounded(A) else A @ B
 
 
+def applied(symmetric: Tensor, vectors: Tensor) -> Tensor:
+    """Return ``vectors @ symmetric``, with the operands in the order that is quicker."""
+    if symmetric.dtype == torch.float64:
+        return inner(vectors, symmetric)
+    return inner(symmetric, vectors).T
+
+
 def products_are_rounded(A: Tensor) -> bool:
     """Tell whether the user let torch round such a tensor to TF32 or bfloat16 in products."""
     if A.dtype != torch.float32:
