@@ -84,7 +84,7 @@ class Decomposition:
     def __init__(self, rows: Tensor, device: torch.device, settings: Settings) -> None:
         self.rows, self.device, self.settings = rows, device, settings
         # Rows too many for even a few components to be kept are not worth reading for a hash.
-        cached = settings.cache and len(rows) >= _CACHED_ROWS and is_small(64 * len(rows))
+        cached = settings.cache and len(rows) >= _CACHED_ROWS and _cache.fits(512 * len(rows))
         self.key = _cache.fingerprint(rows, device) if cached else None
         self._placed: dict[Any, Points] = {}
 
@@ -132,7 +132,7 @@ class Decomposition:
         )
         ruler, dtype = self._ruler(widths), self.rows.dtype
         points, distances = self._points(ruler), None
-        if self.key and is_small(n * n * dtype.itemsize):
+        if self.key and is_small(n * n * dtype.itemsize, self.device):
             distances = remember(
                 self._key("distances", _frame(ruler)),
                 lambda: distance_matrix(ruler, points, points, dtype),
@@ -176,7 +176,7 @@ class Decomposition:
     def _points(self, ruler: Ruler) -> Points:
         frame = _frame(ruler)
         if frame not in self._placed:
-            key = self._key("points", frame) if is_small(self.rows.nbytes) else None
+            key = self._key("points", frame) if is_small(self.rows.nbytes, self.device) else None
             self._placed[frame] = remember(key, lambda: ruler.place(self.rows))
         return self._placed[frame]
 

@@ -80,7 +80,7 @@ def _remembered(
     pair = _cache.fingerprint(anchors_key, ruler, rows, rows.device, dtype)
 
     def compute() -> Tensor:
-        if not is_small(len(rows) * anchors.count * dtype.itemsize):
+        if not is_small(len(rows) * anchors.count * dtype.itemsize, rows.device):
             return projection(rows, anchors)
         distances = remember(
             pair, lambda: distance_matrix(ruler, ruler.place(rows), anchors, dtype)

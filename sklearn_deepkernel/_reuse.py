@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import is_dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from . import _cache
+from . import _cache, _memory
 
 T = TypeVar("T")
 
@@ -27,9 +28,9 @@ def keep(key: Hashable | None, value: T) -> T:
     return value
 
 
-def is_small(n_bytes: int) -> bool:
-    """Tell whether the cache has room for a value this large from each fold of a search."""
-    return _cache.fits(8 * n_bytes)
+def is_small(n_bytes: int, device: torch.device) -> bool:
+    """Tell whether there is room for a value this large from each fold of a search."""
+    return _cache.fits(8 * n_bytes) and _memory.fits(2 * n_bytes, device)
 
 
 def _size(value: Any) -> int:

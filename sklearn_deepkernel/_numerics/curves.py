@@ -87,8 +87,9 @@ def _cross_validate(
     starts = [features.new_zeros((n_bases, probe.n_outputs, size)) for size in sizes]
     problem_bytes = features.itemsize * max(n, n_features**2) * (n_features + probe.n_outputs)
     jobs = list(itertools.product(range(n_bases), trial.folds))
+    basis_of = torch.arange(len(jobs), device=features.device) // len(trial.folds)
     for batch in _memory.blocks(len(jobs), _memory.block_rows(problem_bytes // 2)):
-        bases = torch.tensor([basis for basis, _ in jobs[batch]], device=features.device)
+        bases = basis_of[batch]
         train, _, _ = _gather(features, bases, [fold[0] for _, fold in jobs[batch]], trial)
         test, rows, real = _gather(features, bases, [fold[1] for _, fold in jobs[batch]], trial)
         slots, start = (bases[:, None] * n + rows).flatten(), None
@@ -119,7 +120,7 @@ def _pool(losses: Tensor, tested: Tensor, trial: Trial) -> tuple[Tensor, Tensor]
     weights = trial.weights.double()
     losses, mass = losses * weights, tested * weights
     if trial.groups is not None:
-        mass = trial.groups.bincount(mass)
+        mass = mass.new_zeros(int(trial.groups.max()) + 1).index_add_(0, trial.groups, mass)
         losses = losses.new_zeros((*losses.shape[:2], len(mass))).index_add_(
             2, trial.groups, losses
         )

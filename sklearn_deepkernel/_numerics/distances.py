@@ -14,7 +14,7 @@ from .products import inner
 
 SAMPLE_ROWS = 1024
 # The error allowed in a kernel's exponent before distances are taken more carefully.
-_EXPONENT_ERROR = 2e-5
+_EXPONENT_ERROR = {torch.float32: 2e-5, torch.float64: 1e-10}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,16 +75,19 @@ def sample_rows(rows: Tensor, device: torch.device, size: int = SAMPLE_ROWS) -> 
     """Return all the rows if they are few, and otherwise a fixed-seed sample of them."""
     if len(rows) > size:
         chosen = np.sort(np.random.default_rng(0).choice(len(rows), size, replace=False))
-        rows = rows[torch.from_numpy(chosen)]
+        like = (size, rows.shape[1]), rows.dtype, rows.device
+        indices = torch.from_numpy(chosen).to(rows.device)
+        rows = torch.index_select(rows, 0, indices, out=_memory.empty(*like))
     return rows.to(device)
 
 
 def rough_ruler(sample: Tensor) -> Ruler:
     """Return a ruler whose unit is the largest deviation of any entry from the origin."""
     # A median ignores outliers, and takes a constant column to exactly zero.
-    origin = sample[:: max(1, len(sample) // 16)].median(dim=0).values
+    few = sample[:: max(1, len(sample) // 8)]
+    origin = few.sort(dim=0).values[len(few) // 2].clone()
     limits = torch.finfo(sample.dtype)
-    reach = float((sample - origin).abs_().max())
+    reach = float(torch.maximum(sample.amax(dim=0) - origin, origin - sample.amin(dim=0)).max())
     return Ruler(origin, min(max(reach, limits.tiny), limits.max) if reach else 1.0, False)
 
 
@@ -95,7 +98,7 @@ def ruler_for(sample: Tensor, narrowest: float) -> Ruler:
     widths_out = min(radius / narrowest, 1e100)
 
     def resolves(dtype: torch.dtype) -> bool:
-        return torch.finfo(dtype).eps * widths_out**2 <= _EXPONENT_ERROR
+        return torch.finfo(dtype).eps * widths_out**2 <= _EXPONENT_ERROR[sample.dtype]
 
     if resolves(sample.dtype):
         return ruler
@@ -113,11 +116,24 @@ def tile_edge() -> int:
 def tiles(a: Points, b: Points) -> Iterator[tuple[slice, slice]]:
     """Cut the matrix between a and b into tiles: only its lower triangle if a is b."""
     edge = tile_edge() * (8 if a.coordinates.is_cuda else 1)
+    if a is b:  # Tiles on the diagonal are half waste, so they must be a small share.
+        edge = min(edge, max(256, a.count // 512 * 128))
     for rows in _memory.blocks(a.count, edge):
         stop = rows.stop if a is b else b.count
         # Few rows get long tiles, or the loop would cost more than the arithmetic.
         for columns in _memory.blocks(stop, edge * max(1, edge // a.count)):
             yield rows, columns
+
+
+def distance_tile(
+    ruler: Ruler, a: Points, b: Points, rows: slice, columns: slice, out: Tensor | None = None
+) -> Tensor:
+    """Return one tile of squared distances."""
+    if a is b and rows == columns:  # An eigensolver needs it symmetric to the last bit.
+        tile = ruler.squared_distances(a.take(rows), a.take(rows))
+        tile = torch.minimum(tile, tile.T.contiguous(), out=tile)
+        return tile if out is None else out.copy_(tile)
+    return ruler.squared_distances(a.take(rows), b.take(columns), out)
 
 
 def distance_matrix(
@@ -126,7 +142,7 @@ def distance_matrix(
     """Return all the squared distances between a and b, mirroring one triangle if a is b."""
     matrix = _memory.empty((a.count, b.count), dtype, ruler.origin.device) if out is None else out
     for rows, columns in tiles(a, b):
-        tile = ruler.squared_distances(a.take(rows), b.take(columns), out=matrix[rows, columns])
+        tile = distance_tile(ruler, a, b, rows, columns, out=matrix[rows, columns])
         if a is b and rows != columns:
             matrix[columns, rows] = tile.T
     return matrix
@@ -150,7 +166,7 @@ def _nonzero_distances(ruler: Ruler, sample: Tensor) -> np.ndarray:
     n, eps = len(sample), torch.finfo(sample.dtype).eps
     if n * sample.numel() > 2**24:
         points = ruler.place(sample)
-        squared = ruler.squared_distances(points, points)
+        squared = distance_matrix(ruler, points, points, sample.dtype)
         resolved = (squared > 1e4 * eps * points.squared_norms[:, None]).triu_(1)
         distances = np.sqrt(squared.numpy(force=True)[resolved.numpy(force=True)])
         # Products cannot tell a close pair from an equal one, which matters if there are many.

@@ -99,7 +99,7 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
     used = 0
     for _ in range(_MAX_PASSES):
         new, used = slice(used, used + size), used + size
-        basis[new] = _orthonormal(_orthogonal(_orthonormal(remainder), basis[: new.start], center))
+        basis[new] = _extension(remainder, basis[: new.start], center)
         images[new] = operator.multiply(basis[new])
         image = _centred(images[new], center)
         projected[new, :used] = coefficients = inner(image, basis[:used])
@@ -156,10 +156,14 @@ def _centred(vectors: Tensor, center: bool) -> Tensor:
     return vectors - vectors.mean(dim=1, keepdim=True) if center else vectors
 
 
-def _orthogonal(block: Tensor, basis: Tensor, center: bool) -> Tensor:
-    block = _centred(block, center)
-    return block - product(inner(block, basis), basis)
-
-
-def _orthonormal(block: Tensor) -> Tensor:
-    return torch.linalg.qr(block.T).Q.T
+def _extension(block: Tensor, basis: Tensor, center: bool) -> Tensor:
+    """Return orthonormal vectors that extend the basis by the span of the block."""
+    block = torch.linalg.qr(block.T).Q.T
+    for _ in range(4):
+        block = _centred(block, center)
+        Q, R = torch.linalg.qr((block - product(inner(block, basis), basis)).T)
+        block = Q.T
+        # A vector that shrank much lay nearly within the basis, and rounding has left some of it.
+        if R.diagonal().abs().min() > 0.5:
+            break
+    return block

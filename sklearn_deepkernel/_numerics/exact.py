@@ -10,7 +10,7 @@ from . import eigen
 from .distances import Points, Ruler, distance_matrix
 from .gaussian import Gaussian, kernel_tiles
 from .products import applied, inner, product
-from .spectrum import Projection, Spectrum, Summary, Width, rounding_noise, signs, within_rank
+from .spectrum import Projection, Spectrum, Summary, Width, signs, within_rank
 
 
 class _StoredMatrix:
@@ -72,7 +72,7 @@ def exact_spectra(
     matrices = _matrices(kernels, ruler, points, dtype, distances, eigen.prefers_dense(n, k))
     guess = None
     for (_, labels), kernel, matrix in zip(widths, kernels, matrices, strict=True):
-        noise = rounding_noise(n, 2 * kernel.gamma * spread if kernel.minus_one else 1, dtype)
+        noise = _rounding_noise(kernel, ruler, spread, n, dtype)
         if isinstance(matrix, _StoredMatrix) and eigen.prefers_dense(n, k):
             pairs = eigen.dense_eigenpairs(matrix.entries, k, center=center)
         else:
@@ -92,6 +92,16 @@ def exact_spectra(
             summary = _summary(matrix, kernel, labels.to(dtype)) if kept.any() else Summary(0, 0)
         values = torch.where(kept, pairs.values, 0)
         yield Spectrum(values, (vectors * scale).contiguous(), projection, summary=summary)
+
+
+def _rounding_noise(
+    kernel: Gaussian, ruler: Ruler, spread: float, n: int, dtype: torch.dtype
+) -> float:
+    """Return the spectral norm of the matrix's rounding errors. `spread` is the mean |x|²."""
+    limits, exponent = torch.finfo(dtype), kernel.gamma * spread
+    of_entries = limits.eps * (2 * exponent if kernel.minus_one else 1)
+    of_distances = 0 if ruler.refine else torch.finfo(ruler.origin.dtype).eps * exponent
+    return n**0.5 * max(of_entries, of_distances, limits.tiny**0.5)
 
 
 def _matrices(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .distances import Points, Ruler, tiles
+from .distances import Points, Ruler, distance_tile, tiles
 
 
 class Gaussian(NamedTuple):
@@ -37,5 +37,5 @@ def kernel_tiles(
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield the kernel matrix between a and b by tiles: only its lower triangle if a is b."""
     for rows, columns in tiles(a, b):
-        tile = ruler.squared_distances(a.take(rows), b.take(columns)).to(dtype)
+        tile = distance_tile(ruler, a, b, rows, columns).to(dtype)
         yield rows, columns, kernel(tile, out=tile)

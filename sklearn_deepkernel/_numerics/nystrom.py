@@ -1,16 +1,18 @@
 """Kernel PCA by Nyström's method, in time linear in the rows, with its error measured."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .. import _memory
 from . import eigen
 from .covering import covering_landmarks
-from .distances import Points, Ruler, tile_edge
+from .distances import Points, Ruler, distance_matrix, tile_edge
 from .gaussian import Gaussian
 from .products import inner, product
 from .spectrum import Projection, Spectrum, Summary, Width, signs, within_rank
@@ -20,10 +22,10 @@ TOLERANCE = 0.05
 
 _LANDMARKS_PER_COMPONENT = 20
 _CHECKED_ROWS = 256
-# Added to the landmarks' own kernel matrix, to stay above the rounding of its entries.
-_JITTER = {torch.float32: 1e-5, torch.float64: 1e-11}
+# Added to W's diagonal, for each landmark. Less would let W⁻¹ magnify the rounding of CᵀC.
+_JITTER = {torch.float32: 1e-6, torch.float64: 2e-10}
 # Float32 cannot resolve an eigenvalue below this share of the rows.
-_FLOAT32_RESOLUTION = 1e-5
+_FLOAT32_RESOLUTION = 1e-4
 
 
 def landmark_counts(n: int, k: int) -> list[int]:
@@ -39,10 +41,17 @@ def memory_needed(n: int, width: int, k: int, itemsize: int, m: int) -> int:
 
 
 def needs_float64(spectrum: Spectrum, k: int) -> bool:
-    """Tell whether the k-th eigenvalue is too small for the arithmetic that found it."""
-    smallest = _FLOAT32_RESOLUTION * len(spectrum.vectors)
-    in_float32 = spectrum.projection.coefficients.dtype == torch.float32
-    return in_float32 and float(spectrum.values[k - 1]) < smallest
+    """Tell whether the first k eigenpairs are too fine for the arithmetic that found them."""
+    if spectrum.projection.coefficients.dtype == torch.float64:
+        return False
+    too_small = spectrum.values[k - 1] < _FLOAT32_RESOLUTION * len(spectrum.vectors)
+    return bool(too_small or _length_errors(spectrum)[:k].max() > 1e-3)
+
+
+def _length_errors(spectrum: Spectrum) -> Tensor:
+    """Return how far each vector is from unit length. One made of rounding error is far."""
+    squared = sum(block.square().sum(dim=0) for block in spectrum.vectors.split(2**14))
+    return torch.where(spectrum.values > 0, squared - 1, 0).abs()
 
 
 def nystrom_spectra(
@@ -53,7 +62,7 @@ def nystrom_spectra(
     kernels = [Gaussian.of_width(width.sigma, ruler) for width in widths]
     stream = _Stream(rows, ruler, covering_landmarks(rows, m, ruler, max(kernels), rng), rng)
     moments = [
-        _Moments.start(kernel, stream, center, width.labels)
+        _Moments(kernel, stream, width.labels)
         for kernel, width in zip(kernels, widths, strict=True)
     ]
     for block, distances in stream.first_pass():
@@ -61,12 +70,12 @@ def nystrom_spectra(
             sums.add(block, distances)
 
     spectra = [_decompose(sums, stream, k, center) for sums in moments]
-    images = like.new_zeros((len(kernels), len(stream.checked), k))
+    images = like.new_zeros((len(kernels), stream.checked.count, k))
     for block, distances, from_checked in stream.second_pass():
         for spectrum, image in zip(spectra, images, strict=True):
             spectrum.vectors[block] = vectors = spectrum.projection.of_distances(distances)
             image += product(spectrum.projection.kernel(from_checked).T, vectors)
-    checked = stream.checked.to(like.device)
+    checked = stream.checked_rows.to(like.device)
     return [_checked(*pair, checked, center) for pair in zip(spectra, images, strict=True)]
 
 
@@ -78,7 +87,8 @@ class _Stream:
     ) -> None:
         self.rows, self.ruler, self.landmarks = rows, ruler, landmarks
         n, origin = len(rows), ruler.origin
-        self.checked = torch.from_numpy(rng.choice(n, min(n, _CHECKED_ROWS), replace=False))
+        self.checked_rows = torch.from_numpy(rng.choice(n, min(n, _CHECKED_ROWS), replace=False))
+        self.checked = ruler.place(rows[self.checked_rows])
         widest = max(landmarks.count, rows.shape[1]) * origin.itemsize
         self.size = min(2 * tile_edge() * (8 if origin.is_cuda else 1), _memory.block_rows(widest))
         keep = _memory.fits(2 * n * landmarks.count * origin.itemsize, origin.device)
@@ -95,85 +105,80 @@ class _Stream:
 
     def second_pass(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Also yield the squared distances to the rows on which the result is checked."""
-        ruler, checked = self.ruler, self.ruler.place(self.rows[self.checked])
+        ruler = self.ruler
         for block in _memory.blocks(len(self.rows), self.size):
             points = ruler.place(self.rows[block])
             if self.kept is None:
                 to_landmarks = ruler.squared_distances(points, self.landmarks)
             else:
                 to_landmarks = self.kept[block]
-            yield block, to_landmarks, ruler.squared_distances(points, checked)
+            yield block, to_landmarks, ruler.squared_distances(points, self.checked)
 
 
-class _Moments(NamedTuple):
-    """Sums over the rows of the features z = L⁻¹ k(landmarks, x), whose products estimate K."""
+class _Moments:
+    """Sums over the rows of c = k(landmarks, x), in float64."""
 
-    kernel: Gaussian
-    whitening: Tensor
-    shift: Tensor
-    """Taken from each z beforehand, so that centring the sums does not cancel."""
-    total: Tensor
-    gram: Tensor
-    with_labels: Tensor
-    labels: Tensor | None
-
-    @classmethod
-    def start(
-        cls, kernel: Gaussian, stream: _Stream, center: bool, labels: Tensor | None
-    ) -> "_Moments":
-        like, m = stream.ruler.origin, stream.landmarks.count
-        points = Points.at(stream.landmarks.coordinates.double())
-        own = kernel(stream.ruler.squared_distances(points, points))
-        own.diagonal().add_(_JITTER[like.dtype])
-        identity = torch.eye(m, dtype=own.dtype, device=own.device)
-        whitening = torch.linalg.solve_triangular(torch.linalg.cholesky(own), identity, upper=False)
-        shift = whitening @ own.mean(dim=0) * center
-        n_labels = 0 if labels is None else labels.shape[1]
-        sums = own.new_zeros(m), own.zero_(), own.new_zeros((m, n_labels))
-        return cls(kernel, whitening.to(like).contiguous(), shift.to(like), *sums, labels)
+    def __init__(self, kernel: Gaussian, stream: _Stream, labels: Tensor | None) -> None:
+        self.kernel, self.labels = kernel, labels
+        ruler, m = stream.ruler, stream.landmarks.count
+        # Nearly the mean of c. Taking it off first keeps the products from cancelling.
+        self.shift = kernel(ruler.squared_distances(stream.landmarks, stream.checked)).mean(dim=1)
+        self.total = self.shift.new_zeros(m, dtype=torch.float64)
+        self.gram = _memory.empty((m, m), torch.float64, self.total.device).zero_()
+        self.with_labels = self.total.new_zeros((m, 0 if labels is None else labels.shape[1]))
 
     def add(self, block: slice, squared_distances: Tensor) -> None:
-        z = inner(self.whitening, self.kernel(squared_distances)).sub_(self.shift[:, None])
-        self.total.add_(z.sum(dim=1))
-        for part in _memory.blocks(len(z), 256):  # The lower triangle is enough.
-            self.gram[part.start :, part].add_(inner(z[part.start :], z[part]))
+        c = self.kernel(squared_distances).sub_(self.shift).T.contiguous()
+        self.total += c.sum(dim=1)
+        for part in _memory.blocks(len(c), 256):  # The lower triangle is enough.
+            self.gram[part.start :, part] += inner(c[part.start :], c[part])
         if self.labels is not None:
-            self.with_labels.add_(product(z, self.labels[block].to(z)))
+            self.with_labels += product(c, self.labels[block].to(c))
 
-    def covariance(self, n: int, center: bool) -> Tensor:
-        gram = self.gram.tril().add_(self.gram.tril(-1).T)
-        return gram.addr_(self.total, self.total, alpha=-1 / n) if center else gram
+    def whitened(self, factor: Tensor, n: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the mean, centred Gram matrix and label products of the features L⁻¹c."""
+        gram = self.gram.tril_()
+        gram = gram.add_(gram.tril(-1).T).addr_(self.total, self.total, alpha=-1 / n)
+        solve = partial(torch.linalg.solve_triangular, factor, upper=False)
+        mean = solve((self.total / n + self.shift)[:, None])[:, 0]
+        gram = solve(solve(gram).T)
+        return mean, (gram + gram.T).div_(2), solve(self.with_labels)
 
 
 def _decompose(sums: _Moments, stream: _Stream, k: int, center: bool) -> Spectrum:
-    """Return the spectrum of the features' covariance, with its vectors still to be filled in."""
+    """Return the spectrum of K ≈ C W⁻¹ Cᵀ, with its vectors still to be filled in."""
     n, m, like = len(stream.rows), stream.landmarks.count, stream.ruler.origin
-    covariance = sums.covariance(n, center)
-    found = eigen.matrix_eigenpairs(covariance.to(like), min(k, m))
-    values = torch.nn.functional.pad(found.values, (0, k - len(found.values)))
-    directions = torch.nn.functional.pad(found.vectors, (0, 0, 0, k - len(found.values))).double()
-    kept = within_rank(values, n * _JITTER[torch.float64], stream.rows.dtype)
-    values = torch.where(kept, values, 0)
-    directions *= torch.where(kept, values.rsqrt(), 0)[:, None]
+    landmarks = Points.at(stream.landmarks.coordinates.double())
+    careful = stream.ruler.in_float64()._replace(refine=True)  # W must stay positive definite.
+    W = sums.kernel(distance_matrix(careful, landmarks, landmarks, torch.float64))
+    W.diagonal().add_(m * _JITTER[like.dtype])
+    factor = torch.linalg.cholesky(W)
+    mean, centred, with_labels = sums.whitened(factor, n)
+    gram = centred if center else centred.addr(mean, mean, alpha=n)
 
-    mean = sums.total / n + sums.shift
-    coefficients, offset = directions @ sums.whitening.double(), directions @ mean * center
-    projection = Projection(stream.ruler, sums.kernel, coefficients.to(like), offset.to(like))
-    trace = n * (1 - float(mean @ mean))
-    centred = covariance if center else sums.covariance(n, True)
+    found = eigen.matrix_eigenpairs(gram.to(like).contiguous(), min(k, m))
+    missing = k - len(found.values)
+    values, directions = pad(found.values, (0, missing)), pad(found.vectors, (0, 0, 0, missing))
+    # Forming CᵀC costs half the digits, so even float64 resolves only what exact float32 does.
+    kept = within_rank(values, n * _JITTER[torch.float64] / 2, torch.float32)
+    values = torch.where(kept, values, 0)
+    directions = (directions * torch.where(kept, values.rsqrt(), 0)[:, None]).double()
+    coefficients = torch.linalg.solve_triangular(factor, directions, upper=False, left=False)
+    offset = directions @ mean * center
+    projection = Projection(
+        stream.ruler, sums.kernel, coefficients.to(like).contiguous(), offset.to(like)
+    )
+
     # A cluster that no landmark fell in has an eigenvalue that no residual shows. Its size is
-    # about the variance left unexplained for each landmark, and it counts as an error
-    # at the tolerance when it reaches half of λ.
-    unexplained = max(0.0, trace - float(centred.trace()) - 4 * n * _JITTER[like.dtype])
+    # about the variance left unexplained for each landmark, and it counts as an error at the
+    # tolerance when it reaches half of λ.
+    trace = n * (1 - float(mean @ mean))
+    unexplained = max(0.0, trace - float(centred.trace()))
     overlooked = torch.where(kept, unexplained / m / values / 10, float(unexplained > 1e-3 * n))
     summary = None
-    if (labels := sums.labels) is not None:
-        squared_norm, energy = centred.square().sum(), sums.with_labels.square().sum()
-        summary = (
-            Summary.of(trace, float(squared_norm), float(energy), labels)
-            if kept.any()
-            else Summary(0, 0)
-        )
+    if sums.labels is not None:
+        squared_norm = float(torch.linalg.matrix_norm(centred)) ** 2 * bool(kept.any())
+        summary = Summary.of(trace, squared_norm, float(with_labels.square().sum()), sums.labels)
     vectors = _memory.empty((n, k), stream.rows.dtype, like.device)
     return Spectrum(
         values.to(vectors.dtype), vectors, projection, stream.landmarks, overlooked, summary
@@ -191,6 +196,7 @@ def _checked(spectrum: Spectrum, images: Tensor, rows: Tensor, center: bool) -> 
     # Nyström's eigenvalues all fall short. The sample estimates by how much: uᵀKu - λ.
     shortfall = (n * (vectors * residuals).mean(dim=0)).clamp(min=0).minimum(norms)
     errors = torch.where(values > 0, norms / values, 0).maximum(cast(Tensor, spectrum.errors))
+    errors = errors.maximum(_length_errors(spectrum))
 
     flips = signs(spectrum.vectors)
     spectrum.vectors.mul_(flips)

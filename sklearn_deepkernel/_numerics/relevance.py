@@ -32,7 +32,7 @@ def relevant_dimension(basis: Tensor, Y: Tensor, *, method: str, centred: bool) 
     energies, total = z.square().sum(dim=1), Y.square().sum()
     last = min(rank, n // 2)
     if method == "tcm":
-        criteria = two_component_model(energies[:last], total, n)
+        criteria = two_component_model(energies[:last].cpu(), total.cpu(), n)
     else:
         criteria = leave_one_out_error(U[:, :last], z[:last], Y, centred)
     d = int(criteria.argmin()) + 1

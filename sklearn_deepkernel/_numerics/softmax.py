@@ -13,6 +13,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from .. import _memory
 from .probes import Model, Problems
 from .products import products_are_rounded
 
@@ -21,6 +22,8 @@ _TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-9}
 # Steps between renewals of the preconditioner. Curvature changes most at the start.
 _ROUNDS = (5, 10, 15, 20, *[30] * 150)
 _IMPOSSIBLE = -1e30
+# Class scores to work on at once, so that the passes over them stay in the processor's cache.
+_CACHED_SCORES = 2**19
 
 
 class Softmax(NamedTuple):
@@ -48,7 +51,8 @@ class Softmax(NamedTuple):
         if start is not None:
             W[..., : start.shape[2]] = start
         return Model(
-            _minimise(_Objective(Z, labels[:, None], weights, offsets, penalty), W), offsets
+            _minimise(_Objective(Z, labels[:, None], weights[:, None], offsets, penalty), W),
+            offsets,
         )
 
     def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
@@ -59,7 +63,6 @@ class _Point(NamedTuple):
     W: Tensor
     value: Tensor
     gradient: Tensor
-    probabilities: Tensor
 
 
 class _Objective(NamedTuple):
@@ -72,23 +75,35 @@ class _Objective(NamedTuple):
     penalty: Tensor
 
     def at(self, W: Tensor) -> _Point:
-        log_p = torch.baddbmm(self.offsets, W, self.Z).log_softmax(dim=1)
-        weights, shrinkage = self.weights[:, None], self.penalty * W
-        value = (shrinkage * W).sum(dim=(1, 2)) / 2
-        value -= (log_p.gather(1, self.labels) * weights).sum(dim=(1, 2))
-        # The floor keeps subnormal numbers, which multiply slowly, out of the product below.
-        p = log_p.clamp_(min=-32).mul_(math.log2(math.e)).exp2_()
-        residuals = (p * weights).scatter_add_(1, self.labels, -weights)
-        return _Point(W, value, torch.baddbmm(shrinkage, residuals, self.Z.mT), p)
+        gradient = self.penalty * W
+        value = (gradient * W).sum(dim=(1, 2)) / 2
+        for rows in _memory.blocks(self.Z.shape[2], max(256, _CACHED_SCORES // W[..., 0].numel())):
+            Z, labels, weights = self.Z[..., rows], self.labels[..., rows], self.weights[..., rows]
+            odds, own = self._odds(W, Z, labels)
+            total = odds.sum(dim=1, keepdim=True)
+            value += ((total.log() - own) * weights).sum(dim=(1, 2))
+            gradient.baddbmm_(odds.mul_(weights / total).scatter_add_(1, labels, -weights), Z.mT)
+        return _Point(W, value, gradient)
+
+    def _odds(self, W: Tensor, Z: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each class's odds against the likeliest, and the log of the true class's."""
+        bits = torch.baddbmm(self.offsets, W, Z, alpha=math.log2(math.e))  # exp2 is the quicker.
+        bits -= bits.amax(dim=1, keepdim=True)
+        own = bits.gather(1, labels).mul_(math.log(2))
+        # The floor keeps subnormal numbers, which multiply slowly, out of later products.
+        return bits.clamp_(min=-46).exp2_(), own
 
     def preconditioner(self, point: _Point) -> Callable[[Tensor], Tensor]:
         """Return a function that applies the inverse of each class's Hessian block."""
-        (n_problems, n_features, n_rows), p = self.Z.shape, point.probabilities
-        curvature = (1 - p).mul_(p).mul_(self.weights[:, None])
+        n_problems, n_features, n_rows = self.Z.shape
+        p, _ = self._odds(point.W, self.Z, self.labels)
+        p /= p.sum(dim=1, keepdim=True)
+        curvature = p.addcmul_(p, p, value=-1).mul_(self.weights)
         # A class's curvature lies in the few rows near its boundary. The rest count as a sphere.
         n_near = min(n_rows, max(n_features, 2 * n_rows // p.shape[1]))
         near, rows = curvature.topk(n_near, dim=2, sorted=False)
-        Z = self.Z.mT.contiguous()[torch.arange(n_problems, device=p.device)[:, None, None], rows]
+        rows += n_rows * torch.arange(n_problems, device=p.device)[:, None, None]
+        Z = torch.nn.functional.embedding(rows, self.Z.mT.reshape(-1, n_features).contiguous())
         Z *= near.clamp(min=0).sqrt_()[..., None]
         blocks = Z.mT @ Z
         rest = (curvature.sum(dim=2) - near.sum(dim=2)).clamp_(min=0)
@@ -148,8 +163,11 @@ def _descend(
         better = trial.value <= point.value + rounding
         length = torch.where(better, length * 3, length * 0.3).clamp_(max=1)
         if not (better | done).all():
-            for new, old in zip(trial, point, strict=True):
-                new[~better] = old[~better]
+            trial = _Point(
+                torch.where(better[:, None, None], trial.W, point.W),
+                torch.where(better, trial.value, point.value),
+                torch.where(better[:, None, None], trial.gradient, point.gradient),
+            )
             done |= length < 1e-6  # Only rounding error is left to minimise.
         point = trial
     return point, length, done

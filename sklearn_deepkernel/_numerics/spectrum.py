@@ -80,12 +80,6 @@ class Spectrum(NamedTuple):
         return 0.0 if self.errors is None else float(self.errors[:k].max())
 
 
-def rounding_noise(n: int, entry_size: float, dtype: torch.dtype) -> float:
-    """Return the spectral norm of the rounding errors in an n × n matrix with such entries."""
-    limits = torch.finfo(dtype)
-    return math.sqrt(n) * max(limits.eps * entry_size, limits.tiny**0.5)
-
-
 def within_rank(values: Tensor, noise: float, dtype: torch.dtype) -> Tensor:
     """Tell which eigenvalues are far enough above rounding for their vectors to mean anything."""
     return values > 4 * torch.finfo(dtype).eps * values[0].abs() + 64 * noise

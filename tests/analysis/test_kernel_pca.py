@@ -154,6 +154,13 @@ def test_every_copy_of_a_tied_eigenvalue_is_found():
     assert_allclose(kpca.eigenvalues_, 3, rtol=1e-4)
 
 
+def test_a_nearly_constant_column_of_exactly_low_rank_converges():
+    rng = np.random.default_rng(32)
+    X = rng.normal(size=(700, 1)) * (rng.random((700, 1)) < 0.02)
+    kpca = LayerKernelPCA(n_components=40, quantile=0.1).fit(X)
+    assert_allclose(kpca.eigenvalues_, reference(X, 40, kpca.sigma_).eigenvalues_, atol=1e-9)
+
+
 def test_a_flat_spectrum_converges_through_restarts():
     X = np.random.default_rng(0).normal(size=(600, 400))
     kpca = LayerKernelPCA().fit(X)
