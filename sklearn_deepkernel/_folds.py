@@ -13,7 +13,8 @@ Fold = tuple[np.ndarray, np.ndarray]
 
 def encode_groups(groups: Any, n: int) -> np.ndarray:
     """Number the groups from zero."""
-    values = check_targets(groups, name="groups")
+    dates = getattr(getattr(groups, "dtype", None), "kind", "") in ("M", "m")
+    values = check_targets(np.asarray(groups).astype(str) if dates else groups, name="groups")
     if values.shape != (n,):
         raise ValueError(
             f"groups must have one entry for each of the {n} rows; got {values.shape}."
@@ -75,4 +76,11 @@ def make_folds(
             folds.append((train, test))
     if not folds:
         raise ValueError("cv gave no split with rows on both sides.")
+    if targets.classes is not None:
+        classes = targets.values[rows]
+        if np.concatenate([~np.isin(classes[b], classes[a]) for a, b in folds]).mean() > 0.5:
+            raise ValueError(
+                "cv mostly tests on classes that its training rows lack. If the rows are sorted "
+                "by class, use cv='auto' or StratifiedKFold."
+            )
     return folds

@@ -14,7 +14,7 @@ from ._analysis import analyse_layers, best_choice
 from ._checks import check_choice, check_each, check_flag, check_fraction, check_positive
 from ._decomposition import Decomposition, Settings
 from ._display.summary import SummaryTable, summarise
-from ._network import NetworkMixin, Reading, to_numpy
+from ._network import NetworkMixin, Reading, check_distinct_rows, keeps_order, to_numpy
 from ._results import fitted_attributes
 from ._study import Study
 from ._targets import TASKS, check_classes_seen, check_targets
@@ -111,8 +111,10 @@ class KernelRelevantDimension(
         One entry for each layer and d, in columns like ``cv_results_``.
     task_ : {"classification", "regression"}
     classes_, class_counts_ : ndarray of shape (n_classes,), or None for regression
-    analysed_rows_ : ndarray of int
-        Positions in X of the rows analysed: all, unless half trained a template.
+    targets_ : ndarray of shape (n_rows,) or (n_rows, n_outputs)
+        The targets of the rows analysed, in the order of `denoised_targets_`.
+    analysed_rows_ : ndarray of int of shape (n_rows,), or None
+        Their positions in X: all, unless half trained a template. None if a loader shuffled them.
     solver_ : {"exact", "nystrom"}
         "nystrom" if any kernel was approximated.
     approximation_errors_ : ndarray of shape (n_layers,)
@@ -208,6 +210,7 @@ class KernelRelevantDimension(
         reading, study = self._read_for_study(X, y, groups)
         analyses = analyse_layers(reading.activations, reading.device, study, self)
         vars(self).update(fitted_attributes(analyses, study))
+        self.analysed_rows_ = study.rows if keeps_order(X) else None
 
         i, j = best_choice([[choice.point for choice in a.curve] for a in analyses.values()])
         self.best_layer_, self.best_n_components_ = self.layers_[i], study.dims[j]
@@ -272,6 +275,7 @@ class KernelRelevantDimension(
         check_flag("verbose", self.verbose, also=["auto"])
         if not (self.n_jobs is None or (isinstance(self.n_jobs, Integral) and self.n_jobs != 0)):
             raise ValueError(f"n_jobs must be None or a non-zero integer; got {self.n_jobs!r}.")
+        check_distinct_rows(X)
         settings, studies = Settings.of(self), []
 
         def plan(y: Any) -> None:

@@ -40,7 +40,7 @@ def fitted_attributes(analyses: Mapping[str, LayerAnalysis], study: Study) -> di
         "task_": task,
         "classes_": classes,
         "class_counts_": None if classes is None else np.bincount(values, minlength=len(classes)),
-        "analysed_rows_": study.rows,
+        "targets_": study.targets.decode(values),
         "baseline_error_": float(np.average(study.baseline_losses(), weights=study.weights)),
         "train_errors_": by_d(lambda choice: choice.point.train_error),
         "cv_errors_": by_d(lambda choice: choice.point.cv_error),
@@ -63,9 +63,8 @@ def _relevance(layers: list[LayerAnalysis], study: Study) -> dict[str, Any]:
     denoised = np.stack([to_numpy(relevance.denoised) for relevance in found])
     if classes is None:
         noise_levels = np.square(denoised - values).sum(axis=(1, 2)) / study.baseline_losses().sum()
-        denoised = denoised[..., 0] if values.shape[1] == 1 else denoised
     else:
-        noise_levels, denoised = (denoised != values).mean(axis=1), classes[denoised]
+        noise_levels = (denoised != values).mean(axis=1)
     spectra = np.full((len(found), study.n_components), np.nan)
     for row, relevance in zip(spectra, found, strict=True):
         row[: len(relevance.shares)] = to_numpy(relevance.shares)
@@ -73,7 +72,7 @@ def _relevance(layers: list[LayerAnalysis], study: Study) -> dict[str, Any]:
         "relevant_dimensions_": np.array([relevance.dimension for relevance in found]),
         "dimension_reached_": np.array([relevance.reached for relevance in found]),
         "noise_levels_": noise_levels,
-        "denoised_targets_": denoised,
+        "denoised_targets_": study.targets.decode(denoised),
         "spectra_": spectra,
         "noise_beds_": np.array([relevance.noise_bed for relevance in found]),
     }

@@ -19,6 +19,12 @@ class Targets(NamedTuple):
     """Class indices of shape (n,), or float64 targets of shape (n, outputs)."""
     classes: np.ndarray | None
 
+    def decode(self, values: np.ndarray) -> np.ndarray:
+        """Put values like these back in the user's terms."""
+        if self.classes is not None:
+            return self.classes[values]
+        return values[..., 0] if values.shape[-1] == 1 else values
+
 
 def check_targets(y: Any, name: str = "y") -> np.ndarray:
     """Return y as an array of numbers or text, with one dimension unless it has several columns."""
@@ -78,7 +84,7 @@ def _task_of_whole_numbers(y: np.ndarray) -> str:
     distinct = np.unique(y).astype(float)
     count = len(distinct)
     repeat = count <= len(y) / 2
-    fill_a_range = distinct[0] >= 0 and count >= 0.8 * distinct[-1]
+    fill_a_range = 0 <= distinct[0] <= max(1, 0.05 * distinct[-1]) and count >= 0.8 * distinct[-1]
     if count <= 2 or (repeat and fill_a_range):
         return "classification"
     if count > len(y) / 3:

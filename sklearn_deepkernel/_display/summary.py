@@ -56,7 +56,7 @@ def _line(analysis: Any, i: int) -> tuple[str, ...]:
 
 
 def _notes(analysis: Any) -> list[str]:
-    n, baseline = len(analysis.analysed_rows_), _figure(analysis, analysis.baseline_error_)
+    n, baseline = len(analysis.targets_), _figure(analysis, analysis.baseline_error_)
     notes = [f"{n:,} rows, {analysis.task_}. Baseline error (d = 0): {baseline}."]
     if analysis.beats_baseline_.any():
         i = analysis.layers_.index(analysis.best_layer_)
@@ -82,7 +82,7 @@ def _notes(analysis: Any) -> list[str]:
         error = np.max(analysis.approximation_errors_)
         notes.append(f"Approximated by Nyström's method, with residuals up to {error:.1%}.")
     if analysis.train_network:
-        notes.append("The network was trained on the other rows, so these errors are held out.")
+        notes.append("The template was trained on the other rows, so these are held out.")
     elif analysis.module_ is not None:
         notes.append(
             "If the network never saw these rows, the errors tell which layer generalises. "

@@ -12,7 +12,14 @@ from .mixin import NetworkMixin, Reading
 from .names import select_modules
 from .parameters import NetworkParameters, resolve_device, resolve_dtype
 from .randomness import OwnRandomness
-from .sources import check_fixed_order, count_rows, gather, open_source
+from .sources import (
+    check_distinct_rows,
+    check_fixed_order,
+    count_rows,
+    gather,
+    keeps_order,
+    open_source,
+)
 from .survey import Survey
 from .unwrapping import ends_in_skorch_net, preprocess, unwrap
 
@@ -23,11 +30,13 @@ __all__ = [
     "OwnRandomness",
     "Reading",
     "Survey",
+    "check_distinct_rows",
     "check_fixed_order",
     "count_rows",
     "ends_in_skorch_net",
     "eval_copy",
     "gather",
+    "keeps_order",
     "list_layers",
     "open_source",
     "preprocess",

@@ -1,5 +1,6 @@
 """Which axis of a layer holds its channels, and which its tokens."""
 
+import math
 from typing import NamedTuple
 
 from torch import nn
@@ -31,6 +32,8 @@ class Axes(NamedTuple):
     """Why the tokens cannot be pooled safely, if so."""
     hides_padding: bool = False
     """Whether it follows the text's length, but not token for token."""
+    read_whole: bool = False
+    """Whether the network itself flattens it, and so tells its positions apart."""
 
 
 def find_axes(survey: Survey, site: Site) -> Axes:
@@ -56,7 +59,17 @@ def find_axes(survey: Survey, site: Site) -> Axes:
             f"X[{masks[0]!r}] may describe padding, but its convention is unknown. Add an "
             "'attention_mask' to X, with 1 at real tokens"
         )
-    return Axes(channels, doubt=doubt)
+    return Axes(channels, doubt=doubt, read_whole=len(shape) == 2 and _is_flattened(survey, shape))
+
+
+def _is_flattened(survey: Survey, shape: tuple[int, ...]) -> bool:
+    return any(
+        site.side == "input"
+        and isinstance(survey.modules[site.module], nn.Linear)
+        and survey.row_axis(site)
+        and survey.row_shape(site) == (math.prod(shape),)
+        for site in survey.trace.seen
+    )
 
 
 def _channel_axis(survey: Survey, site: Site) -> tuple[int | None, str]:

@@ -24,6 +24,7 @@ _TOKENIZER_EXTRAS = {
     "special_tokens_mask",
     "token_type_ids",
 }
+_OF_THE_LABEL = {"y", "target", "targets", "sample_weight"}
 _MOST_CASTS = 32
 
 
@@ -70,7 +71,17 @@ def all_finite(tensor: Tensor) -> bool:
 
 def is_feature(name: str) -> bool:
     """Tell an input that describes the sample from a mask or a tokenizer's bookkeeping."""
-    return "mask" not in name and name not in _TOKENIZER_EXTRAS
+    return "mask" not in name.split("_") and name not in _TOKENIZER_EXTRAS
+
+
+def features_of(inputs: Batch) -> list[str]:
+    """Return the inputs that describe the sample, and not its label."""
+    tokenized = "input_ids" in inputs or "attention_mask" in inputs
+    return [
+        name
+        for name in inputs
+        if (is_feature(name) or (name == "length" and not tokenized)) and name not in _OF_THE_LABEL
+    ]
 
 
 class Feeder:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .. import _memory
+from .arrays import to_numpy
 from .copies import eval_copy
 from .feeding import device_of
 from .names import as_requests, is_glob
@@ -23,7 +24,7 @@ from .pooling import describe
 from .reader import Reader
 from .snapshots import content_of, snapshot
 from .sources import Source, count_rows, gather, is_array_like, open_source
-from .tables import Labels
+from .tables import Labels, Table
 from .templates import take_rows, train
 from .unwrapping import preprocess, split_network, unwrap
 
@@ -108,6 +109,8 @@ class NetworkMixin(NetworkParameters):
             self._plan = cached_plan(self.module_, content, *request)
         activations, labels = self._read_whole(source, content, keep_sparse)
 
+        if y is not None and labels is not None and not isinstance(source, Table):
+            _check_not_shuffled(y, labels)
         y = labels if may_carry_y else y
         _check_lengths(next(iter(activations.values())).shape[0], y)
         if check_y is not None and may_carry_y:
@@ -135,6 +138,8 @@ class NetworkMixin(NetworkParameters):
         elif self.network is not None:
             transformers, module = unwrap(self.network)
             self._transformers = copy.deepcopy(transformers)
+            if device is None and device_of(module).type == "mps":  # It has no float64.
+                device = _memory.CPU
             self.module_, content = snapshot(module, device, retain=self.cache)
             return content if self.cache else None
         return None
@@ -189,6 +194,19 @@ def _check_layers(layers: Any, one_layer: bool) -> list[str | int]:
     if one_layer and (not np.isscalar(layers) or layers == "auto" or is_glob(requests[0])):
         raise ValueError(f"layer must be one layer's name or index; got {layers!r}.")
     return requests
+
+
+def _check_not_shuffled(y: Any, carried: np.ndarray) -> None:
+    """Catch a dataset that shuffles by itself, where its own labels give it away."""
+    given = to_numpy(y) if isinstance(y, Tensor) else np.asarray(y)
+    comparable = given.shape == carried.shape and {given.dtype.kind, carried.dtype.kind} <= set(
+        "iuf"
+    )
+    if comparable and (given != carried).any() and np.array_equal(*map(np.sort, (given, carried))):
+        raise ValueError(
+            "X yields the labels of y in another order, so it seems to shuffle its rows. Leave y "
+            "out to use the labels that X yields; to test permuted labels, let X yield none."
+        )
 
 
 def _check_lengths(n_rows: int | None, y: Any) -> None:

@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, clone
 
 from .._checks import check_count, check_flag
 from .pooling import check_pooling
-from .templates import check_template
+from .templates import check_template, clone_template
 from .unwrapping import ends_in_skorch_net, portable
 
 
@@ -24,12 +24,12 @@ class NetworkParameters(BaseEstimator):
     train_network: bool = False
 
     def __sklearn_clone__(self) -> Self:
-        if self.network is None or _is_set(self.train_network):
+        if self.network is None:
             return super().__sklearn_clone__()
         stand_in = copy.copy(self)
         stand_in.network = None
         twin = clone(stand_in)
-        twin.network = self.network
+        twin.network = clone_template(self.network) if _is_set(self.train_network) else self.network
         return twin
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class NetworkParameters(BaseEstimator):
                     f"Cannot set {nested[0]!r}: the network is fixed, and skorch would reset its "
                     "weights. Set train_network=True to train a copy of it in every fit."
                 )
-            params["network"] = clone(params.get("network", self.network), safe=False)
+            params["network"] = clone_template(params.get("network", self.network))
         return super().set_params(**params)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class NetworkParameters(BaseEstimator):
         if not _is_set(self.train_network):
             state["network"] = portable(self.network)
         elif ends_in_skorch_net(self.network, fitted=True):
-            state["network"] = clone(self.network)
+            state["network"] = clone_template(self.network)
         return state
 
 
@@ -94,7 +94,7 @@ def resolve_device(device: Any) -> torch.device | None:
     """Return the device with its index, or None, and refuse one that is not there."""
     if device is None:
         return None
-    try:
-        return torch.empty(0, device=device).device
+    try:  # Parts of the arithmetic are always in float64, which Apple's GPUs lack.
+        return torch.empty(0, dtype=torch.float64, device=device).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise ValueError(f"device={device!r} cannot be used here: {error}") from error

@@ -129,7 +129,8 @@ class Pass:
         n_bytes = sum(rows.nbytes for rows in guard.values()) * source.n_rows // 2
         if not (_cache.fits(n_bytes) and _memory.fits(n_bytes, device)):
             return None
-        data = _cache.fingerprint(source.content(), list(plan["casts"].items()), plan["end"])
+        casts = list(plan["casts"].items())
+        data = _cache.fingerprint(source.content(), casts, plan["end"], self._batch_size)
         return {
             name: ("activations", self._content, data, recipes[name], _cache.fingerprint(rows))
             for name, rows in guard.items()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .axes import Axes, find_axes
-from .feeding import Casts, float_dtype, is_feature
+from .feeding import Casts, features_of, float_dtype, is_feature
 from .names import resolve
 from .padding import real_tokens
 from .pooling import Pooling, choose_pooling
@@ -42,8 +42,7 @@ class Plan(TypedDict):
 
 def input_tensor(inputs: Batch) -> Tensor:
     """Return the layer "input": X, or the features of a dict side by side."""
-    features = [tensor for name, tensor in inputs.items() if is_feature(name)]
-    features = features or list(inputs.values())
+    features = [inputs[name] for name in features_of(inputs)] or list(inputs.values())
     if len(features) == 1:
         return features[0]
     return torch.cat([tensor.reshape(len(tensor), -1) for tensor in features], dim=1)
@@ -109,11 +108,17 @@ def plan_without_network(
     return Plan(
         casts={name: "float" if is_feature(name) else "keep" for name in sample},
         layers={"input": _plan_input(tensor, axes, pooling)},
-        dtype=dtype or _arithmetic_dtype([tensor.dtype]),
+        dtype=dtype
+        or _arithmetic_dtype([torch.float64 if _has_long_integers(tensor) else tensor.dtype]),
         is_random=False,
         row_bytes=8 * math.prod(tensor.shape[1:]),
         end=INPUT[:],
     )
+
+
+def _has_long_integers(tensor: Tensor) -> bool:
+    """Tell whole numbers, such as timestamps, that float32 would round."""
+    return not tensor.is_floating_point() and bool(tensor.double().abs().max() > 2**24)
 
 
 def _axes_of_input(inputs: Batch) -> Axes:

@@ -52,7 +52,8 @@ def choose_pooling(
         return pooling | {"method": "flatten"}
     if request == "auto":
         known = axes.channels is not None or len(shape) > 2
-        if masked or (len(shape) == 2 and axes.channels == 1 and not (is_input or axes.doubt)):
+        sequence = len(shape) == 2 and axes.channels == 1
+        if masked or (sequence and not (is_input or axes.doubt or axes.read_whole)):
             return pooling | {"method": "mean"}
         if math.prod(shape) <= WIDEST or axes.doubt or not known or len(shape) > 4:
             return pooling | {"method": "flatten"}

@@ -88,11 +88,23 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
 
 def check_fixed_order(X: Any) -> None:
     """Refuse a DataLoader that does not give all its rows in the same order every time."""
-    if isinstance(X, data.DataLoader) and not _keeps_order(X):
+    if not keeps_order(X):
         raise ValueError(
             "X is a DataLoader that shuffles or drops rows, so they would not line up with y or "
             "with the result. Use shuffle=False and drop_last=False. To fit or score on a "
             "shuffling loader, let it yield the labels and leave y out."
+        )
+
+
+def check_distinct_rows(X: Any) -> None:
+    """Refuse a DataLoader that gives a row more than once, as it would land in two folds."""
+    sampler = getattr(getattr(X, "batch_sampler", None), "sampler", None)
+    oversamples = isinstance(sampler, data.RandomSampler) and len(sampler) > len(X.dataset)
+    if getattr(sampler, "replacement", False) or oversamples:
+        raise ValueError(
+            "X is a DataLoader that draws rows with replacement, so copies of a row would be on "
+            "both sides of a split. Use a loader with no sampler, and class_weight='balanced' "
+            "if the sampler evened out the classes."
         )
 
 
@@ -147,9 +159,8 @@ def _holds_items(X: Any) -> bool:
     item = X[0]
     if not (isinstance(item, tuple) and len(item) == 2):
         return isinstance(item, Mapping)
-    inputs, label = item
-    shapes = [tuple(getattr(part, "shape", ())) for part in (inputs, label)]
-    return isinstance(inputs, Mapping) or (hasattr(inputs, "shape") and shapes[0] != shapes[1])
+    inputs, _ = item
+    return isinstance(inputs, Mapping) or bool(getattr(inputs, "shape", ()))
 
 
 def _takes_columns(module: nn.Module, columns: Any) -> bool:
@@ -161,7 +172,10 @@ def _takes_columns(module: nn.Module, columns: Any) -> bool:
     return only_keywords or all(name in parameters for name in columns)
 
 
-def _keeps_order(X: data.DataLoader) -> bool:
+def keeps_order(X: Any) -> bool:
+    """Tell whether X gives all its rows in their own order, as far as its settings show."""
+    if not isinstance(X, data.DataLoader):
+        return True
     if X.drop_last or not X.in_order:
         return False
     if isinstance(X.dataset, data.IterableDataset):

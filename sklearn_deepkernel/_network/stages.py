@@ -3,6 +3,7 @@
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from .feeding import features_of
 from .names import name_sites
 from .survey import Survey
 from .tracing import INPUT, OUTPUT, Site
@@ -23,7 +24,8 @@ def natural_stages(survey: Survey) -> dict[str, Site]:
         if survey.row_axis(site) is None or seen[site].origin in origins:
             continue
         origins.add(seen[site].origin)
-        if site == INPUT and survey.takes_ids():
+        # Of several inputs some may be row numbers or weights, which would give the labels away.
+        if site == INPUT and (survey.takes_ids() or len(features_of(survey.sample)) > 1):
             continue
         if not _repeats_its_input(survey, site):
             chosen.add(site)

@@ -35,7 +35,8 @@ def rows_first(tensor: Tensor, where: tuple[int, str], n_rows: int) -> Tensor:
 
 def agree(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     """Tell whether two results of a network of this dtype differ by no more than rounding."""
-    tolerance = 0.05 if min(dtype.itemsize, a.dtype.itemsize) < 4 else 2e-3
+    # By default cuDNN rounds float32 convolutions to the precision of float16.
+    tolerance = 0.05 if a.is_cuda or min(dtype.itemsize, a.dtype.itemsize) < 4 else 2e-3
     a, b = a.float(), b.float()
     return a.shape == b.shape and not (a - b).norm() > tolerance * b.norm() + 1e-6
 
@@ -144,8 +145,14 @@ class Survey:
             return axes
         with OwnRandomness(self.feeder.device).active():
             two, three = values(self.sample), values(self._larger_sample)
+            alone = [values({n: t[[row, row]] for n, t in self.sample.items()}) for row in (0, 1)]
         for name, site in sites.items():
             axes[name] = _matching_axis(name, axes[name], two[site], three[site], dtype)
+            # A statistic such as the batch's maximum shows only when a row has other company.
+            for row, twice in enumerate(alone):
+                a, b = (rows_first(found[site], axes[name], 2)[row] for found in (twice, two))
+                if a.shape == b.shape and not agree(a, b, dtype):
+                    raise _mixes_rows(name)
         return axes
 
 
@@ -153,6 +160,15 @@ def _changed_axes(before: tuple[int, ...], after: tuple[int, ...]) -> list[int]:
     if len(before) != len(after):
         return []
     return [axis for axis, size in enumerate(before) if size != after[axis]]
+
+
+def _mixes_rows(name: str) -> ValueError:
+    return ValueError(
+        f"At layer {name!r}, a row's activations change with the other rows of its batch, or "
+        "from call to call. X must have its samples along the first axis. The usual causes "
+        "are an RNN or attention layer that lacks batch_first=True, BatchNorm without running "
+        "statistics, scaling by the batch's maximum, and state that is carried between calls."
+    )
 
 
 def _matching_axis(
@@ -165,12 +181,7 @@ def _matching_axis(
         if agree(rows_first(two, option, 2)[_THREE_ROWS], rows_first(three, option, 3), dtype)
     ]
     if not matching:
-        raise ValueError(
-            f"At layer {name!r}, a row's activations change with the other rows of its batch, or "
-            "from call to call. X must have its samples along the first axis. The usual causes "
-            "are an RNN or attention layer that lacks batch_first=True, BatchNorm without "
-            "running statistics, and state that is carried between calls."
-        )
+        raise _mixes_rows(name)
     if len(matching) > 1 and two.isfinite().all():
         raise ValueError(
             f"Layer {name!r} merges rows and tokens into one axis, and their order could not be "

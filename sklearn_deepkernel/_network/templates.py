@@ -24,9 +24,10 @@ from .sources import gather, open_source
 from .survey import Survey
 from .tables import PLAIN, Table
 from .tracing import OUTPUT
-from .unwrapping import split_network, transformers_of
+from .unwrapping import check_feeds_rows_unchanged, split_network, transformers_of
 
 _LOSSES_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+_TRAINED = "_trained_by_skorch"
 
 
 def check_template(network: Any) -> None:
@@ -43,6 +44,29 @@ def check_template(network: Any) -> None:
             f"train_network=True needs a skorch net, or a Pipeline that ends in one; got {kind}. "
             + advice
         )
+    check_feeds_rows_unchanged(end)
+    if holds_trained_weights(end):
+        raise ValueError(
+            "The template has been fitted, and skorch trained its module in place. Every clone "
+            "would start from weights that may have seen the rows held out. Build the template "
+            "from a new module or from its class, or set train_network=False to read it as it is."
+        )
+
+
+def holds_trained_weights(template: Any) -> bool:
+    """Tell a template that was built on a module instance, and then fitted."""
+    _, net = split_network(template)
+    if not (isinstance(net, NeuralNet) and isinstance(net.module, nn.Module)):
+        return False
+    return bool(net.initialized_ and net.history) or hasattr(net.module, _TRAINED)
+
+
+def clone_template(template: Any) -> Any:
+    """Clone it. That keeps a module instance's weights, so keep the fact that they are trained."""
+    twin = clone(template, safe=False)
+    if holds_trained_weights(template):
+        setattr(split_network(twin)[1].module, _TRAINED, True)
+    return twin
 
 
 def take_rows(data: Any, rows: np.ndarray | None) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import skorch.dataset
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from skorch import NeuralNet
@@ -38,6 +39,7 @@ def unwrap(network: Any) -> tuple[list[Any], nn.Module]:
     if isinstance(end, NeuralNet):
         if not end.initialized_:
             raise ValueError(_UNINITIALISED)
+        check_feeds_rows_unchanged(end)
         end = end.module_
     if isinstance(end, type) and issubclass(end, nn.Module):
         raise TypeError(f"network is the class {end.__name__}; pass a trained instance of it.")
@@ -51,6 +53,25 @@ def unwrap(network: Any) -> tuple[list[Any], nn.Module]:
     if any(parameter.is_meta for parameter in end.parameters()):
         raise ValueError("network has weights on the meta device. Load it without offloading.")
     return transformers_of(steps), bare(end)
+
+
+def check_feeds_rows_unchanged(net: NeuralNet) -> None:
+    """Refuse a skorch net whose module may get something other than X."""
+    if cause := _own_preprocessing(net):
+        raise ValueError(
+            f"This skorch net has its own {cause}, which may change X on its way to the module. "
+            "Pass net.module_ as the network, with X as the module takes it; or move that step "
+            "into the module, or into a Pipeline ahead of the net."
+        )
+
+
+def _own_preprocessing(net: NeuralNet) -> str | None:
+    causes = {
+        "dataset": net.dataset is not skorch.dataset.Dataset,
+        "infer method": not net.infer.__module__.startswith("skorch."),
+        "collate_fn": hasattr(net, "iterator_valid__collate_fn"),
+    }
+    return next((cause for cause, present in causes.items() if present), None)
 
 
 def transformers_of(steps: list[tuple[str, Any]]) -> list[Any]:
@@ -82,5 +103,7 @@ def portable(network: Any) -> Any:
     steps, end = split_network(network)
     if not (isinstance(end, nn.Module) or ends_in_skorch_net(end, fitted=True)):
         return network
+    if isinstance(end, NeuralNet) and _own_preprocessing(end):
+        return network  # A worker must refuse it too.
     module = bare(end.module_ if isinstance(end, NeuralNet) else end)
     return Pipeline([*steps, ("module", module)]) if steps else module

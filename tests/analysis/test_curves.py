@@ -81,7 +81,7 @@ def test_two_weighted_classes_match_logistic_regression():
 
 def test_a_class_that_a_fold_lacks_is_never_predicted():
     X, y = load_iris(return_X_y=True)
-    folds = list(KFold(4).split(X))[::3] + list(KFold(3).split(X))
+    folds = [*KFold(4).split(X), *KFold(3).split(X)]
     analysis = KernelRelevantDimension(n_components=DIMS, sigma=2, cv=folds).fit(X, y)
     assert_curves(analysis, naive_curves(X, y, 2, folds, logistic_losses))
 

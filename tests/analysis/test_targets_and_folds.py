@@ -65,6 +65,7 @@ def test_the_task_is_told_from_the_targets(targets, task):
     ("targets", "cause"),
     [
         (np.arange(150) % 30 * 7 + 100, "task="),
+        (np.arange(150) % 45 + 5, "task="),
         (np.eye(3)[y], "multilabel.*argmax"),
         (np.r_[np.nan, y[1:]], "NaN"),
         (np.array([None, *NAMES[y[1:]]]), "missing"),
@@ -142,6 +143,12 @@ def test_groups_keep_a_patients_rows_from_leaking(patients, cv):
     grouped = analyse(X, y, [f"patient {g}" for g in groups], n_components=[40], cv=cv)
     assert grouped.cv_errors_[0, 0] > 0.35
     assert "No layer beats the baseline" in grouped.summary()
+
+
+def test_groups_may_be_dates(patients):
+    X, y, groups = patients
+    dates = pd.Series(pd.to_datetime(groups, unit="D"))
+    assert_array_equal(analyse(X, y, dates).cv_errors_, analyse(X, y, groups).cv_errors_)
 
 
 def test_a_splitter_that_ignores_groups_is_refused(patients):
