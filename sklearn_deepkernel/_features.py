@@ -56,7 +56,8 @@ class DeepRBFFeatures(
     layer : str or int, default="output"
         The layer to read; see :func:`list_layers`.
     n_components : int, default=1000
-        The number of features at every level, and of columns that come out.
+        The number of columns that come out, and of features at each level. A sampled first
+        level that is hidden has up to twice as many, if the input is wide.
     depth : int, default=2
         The number of levels.
     sigma : float or "auto", default="auto"
@@ -238,7 +239,7 @@ class DeepRBFFeatures(
         _memory.require(
             rows.dtype.itemsize
             * (3 * (width + count) * self.n_components + 4 * count * (width + count)),
-            f"Drawing {self.n_components:,} features from {width:,} columns and {count:,} landmarks",
+            f"Drawing {self.n_components:,} features of width {width:,} on {count:,} landmarks",
             "Lower n_components or n_landmarks, or pool the layer.",
             reading.device,
         )
@@ -246,7 +247,9 @@ class DeepRBFFeatures(
             if n_rows == 1:
                 raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
             sigma = self._sigma(_take(rows, order[:_ROWS_FOR_SIGMA], reading.device).to_dense())
-            size = max(count, sample_size("auto", _ROWS_PER_LANDMARK * count, 8 * width))
+            # One level only needs the landmarks' mean, and then they are plain rows.
+            wanted = count * (_ROWS_PER_LANDMARK if self.depth > 1 else 1)
+            size = max(count, sample_size("auto", wanted, 8 * width))
             landmarks = cluster_centres(_take(rows, order[:size], reading.device), count)
         else:
             blocks = self._read_blocks(self.landmarks, next(iter(self.pooling_)))

@@ -15,7 +15,7 @@ from sklearn.base import (
 )
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from skorch.callbacks import Callback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -25,9 +25,8 @@ from ._initialization.modules import copy_state, mlp
 from ._initialization.outputs import output_columns, predicted_classes
 from ._initialization.rows import Sample
 from ._initialization.setting import READOUTS, Initialization, Recipe
-from ._initialization.taps import Tap
+from ._initialization.taps import Tap, own_feeder
 from ._network import (
-    Feeder,
     NetworkParameters,
     OwnRandomness,
     Survey,
@@ -40,9 +39,8 @@ from ._network import (
     to_numpy,
     unwrap,
 )
-from ._network.copies import replica
-from ._network.plain import validated
-from ._network.sources import is_array_like, join_labels
+from ._network.plain import validate
+from ._network.sources import join_labels
 from ._network.survey import failure
 from ._network.tables import Labels
 from ._output import Output
@@ -144,7 +142,9 @@ class SupervisedKernelInit(
         self.initialize()
         transformers, module = ([], None) if self.network is None else unwrap(self.network)
         self._transformers = copy.deepcopy(transformers)
-        X = preprocess(self._transformers, self._validate(X, reset=True))
+        X = preprocess(
+            self._transformers, validate(self, X, reset=True, plain=self.network is None)
+        )
         run = self._initialized_copy(module, X, y, self.task)
         self._taps = {"hidden": tuple(run.tap(run.head)), "output": tuple(run.tap(None))}
         self._link = None if run.head is None else run.wirings[run.head].activation
@@ -261,18 +261,11 @@ class SupervisedKernelInit(
         self.task_, self.classes_ = targets.task, targets.classes
         return run
 
-    def _validate(self, X: Any, *, reset: bool) -> Any:
-        if not is_array_like(X):
-            return X
-        if self.network is None:
-            return validated(self, X, reset=reset)
-        if reset or hasattr(X, "columns") or hasattr(self, "feature_names_in_"):
-            validate_data(self, X, reset=reset, skip_check_array=True)
-        return X
-
     def _read(self, place: str, X: Any, *, any_order: bool) -> Iterator[tuple[Tensor, Labels]]:
-        X = preprocess(self._transformers, self._validate(X, reset=False))
-        tap, feeder = Tap(*self._taps[place]), Feeder(replica(self.module_), self._casts)
+        X = preprocess(
+            self._transformers, validate(self, X, reset=False, plain=self.network is None)
+        )
+        tap, feeder = Tap(*self._taps[place]), own_feeder(self.module_, self._casts)
         for batch, labels in open_source(X, self.module_, any_order=any_order).batches(
             self._batch_rows
         ):

@@ -39,7 +39,7 @@ def require_fitting_memory(
     n_rows: int, width: int, n_features: int, n_outputs: int, itemsize: int, device: torch.device
 ) -> None:
     """Refuse to fit features whose columns and float64 moments would not fit."""
-    columns = n_rows * (2 * width + 2 * n_features + 8 * n_outputs) + 2 * width * n_features
+    columns = n_rows * (2 * width + 3 * n_features + 8 * n_outputs) + 2 * width * n_features
     _memory.require(
         columns * itemsize + 3 * 8 * n_features**2,
         f"Fitting {n_features:,} features to {n_rows:,} rows of width {width:,}",

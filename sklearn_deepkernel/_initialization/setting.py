@@ -1,11 +1,10 @@
 """Giving each layer its weights, in execution order."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from .. import _memory
 from .._network import Survey
@@ -18,14 +17,16 @@ from .._numerics.readout import centroid_readout, ridge_readout
 from .._sampling import count_outputs, goal_of, require_fitting_memory, sample_size
 from .._targets import Targets
 from .outputs import before_activation, output_columns, spread_over_outputs
+from .responses import response_for
 from .rows import Sample
 from .selection import BATCH_NORMS, choose_layers, with_batch_norms
-from .taps import Tap
-from .wiring import Wiring, trace_wiring
+from .taps import Tap, own_feeder
+from .wiring import trace_wiring
 
 READOUTS = {"ridge": ridge_readout, "centroid": centroid_readout}
 _ROWS_FOR_PATCHES = 2000
 _PATCHES = 32_000
+_WIDE = 400
 _MOST_BATCH_ROWS = 2048
 
 
@@ -37,26 +38,6 @@ class Recipe(NamedTuple):
     readout: str
     n_landmarks: int
     max_samples: int | str
-
-
-class _Response(NamedTuple):
-    """A non-linearity, and the spread and mean of the pre-activations that suit it."""
-
-    function: Callable[[Tensor], Tensor]
-    gain: float
-    shift: float = 0.0
-
-
-# An odd function has no curvature at zero, so its units are moved to where it bends.
-_RESPONSES = {
-    "sigmoid": _Response(torch.sigmoid, 2.0, -2.0),
-    "tanh": _Response(torch.tanh, 1.0, -1.0),
-    "hardtanh": _Response(torch.relu, 1.0),
-    "gelu": _Response(nn.functional.gelu, 2.0),
-    "silu": _Response(nn.functional.silu, 2.0),
-}
-_RECTIFIER = _Response(torch.relu, 2.0)
-_BRANCH_GAIN = 0.5
 
 
 class Initialization:
@@ -151,11 +132,10 @@ class Initialization:
         layer, tap, (n_rows, each) = self._layer(name), self.tap(name), self._extent(name)
         dtype = torch.promote_types(layer.weight.dtype, torch.float32)
         vectors = _memory.empty((n_rows, each, _fan_in(layer)), dtype, layer.weight.device)
+        feeder = own_feeder(self.survey.module, self.survey.feeder.casts)
         draws = uniform(n_rows, each, like=vectors, generator=self._generator)
         for block, batch in self._sample.batches(n_rows, self.batch_rows):
-            part = tap.vectors(
-                self.survey.feeder, batch, None if name == self.head else draws[block]
-            )
+            part = tap.vectors(feeder, batch, None if name == self.head else draws[block])
             vectors[block] = part.reshape(-1, *vectors.shape[1:])
         rows = self._sample.positions[:n_rows].repeat(each)
         return vectors.flatten(0, 1), goal_of(targets, rows, vectors)
@@ -163,20 +143,23 @@ class Initialization:
     def _set_hidden(self, name: str) -> None:
         layer, wiring = self._layer(name), self.wirings[name]
         vectors, goal = self._read(name, self._targets)
-        response = _response(wiring, _has_bias(layer))
+        feeds_hidden = any(
+            later != self.head for later in self.chosen[self.chosen.index(name) + 1 :]
+        )
+        crowded = self._extent(name)[1] > 1 or (feeds_hidden and len(layer.weight) >= _WIDE)
+        response = response_for(wiring, vectors, _has_bias(layer), crowded=crowded)
         n_groups = getattr(layer, "groups", 1)
         n_units = len(layer.weight) // n_groups
         center = _has_bias(layer) or wiring.normalized
-
-        def activation(u: Tensor) -> Tensor:
-            return response.function(u.mul(response.gain).add_(response.shift))
 
         def make(group: Tensor) -> tuple[Tensor, Tensor]:
             if self._recipe.method == "sampled":
                 count = self._recipe.n_landmarks
                 return sampled_weights(group, goal, n_units, count, self._generator, center=center)
             options = {"center": center, "thresholds": not wiring.normalized}
-            return fitted_weights(group, goal, n_units, activation, self._generator, **options)
+            return fitted_weights(
+                group, goal, n_units, response.features, self._generator, **options
+            )
 
         weights, biases = zip(*map(make, vectors.chunk(n_groups, dim=1)), strict=True)
         _assign(
@@ -210,17 +193,6 @@ class Initialization:
         weights = means.new_tensor(shares)
         layer.running_mean.copy_(weights @ means)
         layer.running_var.copy_(weights @ (variances + (means - weights @ means) ** 2))
-
-
-def _response(wiring: Wiring, has_bias: bool) -> _Response:
-    response = _RESPONSES.get(wiring.activation or "", _RECTIFIER)
-    if wiring.normalized:
-        return _Response(response.function, 1.0)
-    if wiring.added:
-        return _Response(response.function, _BRANCH_GAIN)
-    if wiring.activation is None:
-        return _Response(response.function, 1.0)
-    return response if has_bias else response._replace(shift=0.0)
 
 
 def _fan_in(layer: Any) -> int:

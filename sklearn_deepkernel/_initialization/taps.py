@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from .._network import Feeder
-from .._network.feeding import all_finite
+from .._network.copies import replica
+from .._network.feeding import Casts, all_finite
+from .._network.linear import speed_up_linear_layers
 from .._network.padding import real_tokens
 from .._network.survey import rows_first
 from .._network.tables import Batch
@@ -59,6 +61,13 @@ class Tap(NamedTuple):
         picks = torch.unravel_index(picks.clamp_(max=counts.shape[1] - 1), positions)
         rows = torch.arange(len(tensor), device=tensor.device)[:, None]
         return windows[rows, *picks].flatten(2).flatten(0, 1)
+
+
+def own_feeder(module: nn.Module, casts: Casts) -> Feeder:
+    """Return a feeder for one reading, whose hooks no other thread sees."""
+    module = replica(module)
+    speed_up_linear_layers(module)
+    return Feeder(module, casts)
 
 
 def _windows(layer: Any, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

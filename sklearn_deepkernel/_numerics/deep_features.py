@@ -68,19 +68,20 @@ def sampled_levels(
     generator: Generator,
 ) -> list[Level]:
     """Draw a first level of Gaussian weights, and further levels of landmarks' combinations."""
-    n_units = activation.n_units(n_columns)
-    weight = orthogonal_gaussian(n_units, landmarks.shape[1], landmarks, generator)
+    n_units, width = activation.n_units(n_columns), landmarks.shape[1]
+    # A hidden first level is cheap to widen, and a whole orthogonal block distorts no direction.
+    n_first = n_units if depth == 1 else min(max(n_units, width), 2 * n_units)
+    weight = orthogonal_gaussian(n_first, width, landmarks, generator)
     weight *= 1 / usable_width(sigma, landmarks)
     levels = [Level(weight, -weight @ landmarks.mean(0))]
-    for level in range(depth):
-        if level > 0:
-            landmarks = _activate(landmarks, levels[-1], activation, n_columns)
-            deviations, mean = centred(landmarks)
-            alpha, deviations = draw_coefficients(deviations, n_units, generator, tempering)
-            alpha *= activation.sampled_gain(depth)
-            levels.append(Level(alpha, -alpha @ (deviations @ mean), deviations))
-        if n_columns % activation.columns_per_unit:  # A cosine without its sine needs a phase.
-            levels[-1].bias[-1:] += 2 * math.pi * uniform(1, like=weight, generator=generator)
+    for _ in range(depth - 1):
+        landmarks = _activate(landmarks, levels[-1], activation)
+        deviations, mean = centred(landmarks)
+        alpha, deviations = draw_coefficients(deviations, n_units, generator, tempering)
+        alpha *= activation.sampled_gain(depth)
+        levels.append(Level(alpha, -alpha @ (deviations @ mean), deviations))
+    if n_columns % activation.columns_per_unit:  # A cosine without its sine needs a phase.
+        levels[-1].bias[-1:] += 2 * math.pi * uniform(1, like=weight, generator=generator)
     return levels
 
 
@@ -98,7 +99,7 @@ def fitted_levels(
     levels: list[Level] = []
     for gain in [activation.fitted_gain * sharpness] + [activation.fitted_gain] * (depth - 1):
         if levels:
-            rows = _activate(rows, levels[-1], activation, n_columns)
+            rows = _activate(rows, levels[-1], activation)
         features = partial(_features_at, activation, gain)
         weight, bias = fitted_weights(rows, goal, n_units, features, generator)
         levels.append(Level(weight * gain, bias * gain + activation.fitted_shift))
@@ -110,8 +111,9 @@ def _features_at(activation: Activation, gain: float, u: Tensor) -> Tensor:
     return activation.features(u.mul(gain).add_(activation.fitted_shift), out)
 
 
-def _activate(rows: Tensor, level: Level, activation: Activation, n_columns: int) -> Tensor:
-    out = _memory.empty((len(rows), n_columns), rows.dtype, rows.device)
+def _activate(rows: Tensor, level: Level, activation: Activation) -> Tensor:
+    shape = len(rows), len(level.weight) * activation.columns_per_unit
+    out = _memory.empty(shape, rows.dtype, rows.device)
     return activation.features(level.pre_activations(rows), out)
 
 
@@ -119,17 +121,19 @@ def write_features(
     rows: Tensor, levels: Sequence[Level], activation: Activation, out: Tensor
 ) -> None:
     """Write the features of a dense or sparse block into `out`, which may be on another device."""
-    n_columns = out.shape[1]
+    widths = [len(level.weight) * activation.columns_per_unit for level in levels[:-1]]
+    widths.append(out.shape[1])
     step = len(rows)
-    if rows.is_cpu and not rows.is_sparse:  # A block stays in the cache through all the levels.
-        step = max(_CACHED_BYTES // (n_columns * out.itemsize), 256)
-    buffer = _memory.empty((min(step, len(rows)), n_columns), rows.dtype, rows.device)
-    scale = math.sqrt(activation.columns_per_unit / n_columns)
-    for block in _memory.blocks(len(rows), step):
-        features = rows if step >= len(rows) else rows[block]
-        for level in levels:
-            features = activation.features(level.pre_activations(features), buffer[: len(features)])
+    if rows.is_cpu and not rows.is_sparse:  # A part stays in the cache through all the levels.
+        step = min(step, max(_CACHED_BYTES // (max(widths) * out.itemsize), 256))
+    buffers = {width: _memory.empty((step, width), rows.dtype, rows.device) for width in widths}
+    scale = math.sqrt(activation.columns_per_unit / widths[-1])
+    for part in _memory.blocks(len(rows), step):
+        features = rows if step == len(rows) else rows[part]
+        for level, width in zip(levels, widths, strict=True):
+            u = level.pre_activations(features)
+            features = activation.features(u, buffers[width][: len(u)])
         if out.device == rows.device:
-            torch.mul(features, scale, out=out[block])
+            torch.mul(features, scale, out=out[part])
         else:
-            out[block] = features.mul_(scale)
+            out[part] = features.mul_(scale)

@@ -21,7 +21,10 @@ _PRINCIPAL_AXES = 80
 _PREDICTIVE_AXES = 16
 _ROWS_FOR_AXES = 16_000
 _ROUNDS = 10
-_STEPS = 4
+_STEPS = 3
+# Large weights on minor axes would multiply every change of the layer below, level upon level,
+# and the first steps of training would undo the start.
+_MIN_PASSING_PENALTY = 1.0
 
 
 def fitted_weights(
@@ -74,6 +77,7 @@ def _axes(rows: Tensor, goal: Goal, center: bool, equalize: bool) -> tuple[Tenso
     ridge = Ridge(rows[some], center=center, equalize=equalize)
     targets = goal.values[:, some]
     penalty = ridge.best_penalty(targets, rows[goal.held_out], goal.values[:, goal.held_out])
+    penalty = penalty.clamp(min=_MIN_PASSING_PENALTY)
     coefficients = ridge.loadings(targets) / (ridge.variances + penalty)
 
     deviations = ridge.variances.sqrt()
@@ -144,15 +148,17 @@ class _GrowingReadout:
         self._moments = goal.values.new_empty(n_features, n_features, dtype=torch.float64)
         self._scores = torch.zeros_like(goal.values)
         self._size = 0
+        # The same features by rows, in which layout scores are several times quicker.
+        self._parts: list[tuple[slice, Tensor]] = []
         self._penalty = min(max(600 / n_rows, 0.01), 0.1)
 
     def add(self, features: Tensor) -> Tensor:
         """Take in new features, refit, and return the residuals."""
         new = slice(self._size, self._size + features.shape[1])
         self._size = new.stop
-        mean = features.mean(0)
+        self._parts.append((new, features.sub_(features.mean(0))))
         for block in blocks(len(features), 2048):
-            self._columns[new, block] = (features[block] - mean).T
+            self._columns[new, block] = features[block].T
         extend_moments(self._moments, self._columns, new)
 
         columns, moments = self._columns[: new.stop], self._moments[: new.stop, : new.stop].clone()
@@ -162,7 +168,11 @@ class _GrowingReadout:
         def fit(targets: Tensor) -> Tensor:
             center = targets.mean(1, keepdim=True)
             products = inner(columns, targets - center).double() / columns.shape[1]
-            return torch.addmm(center, torch.cholesky_solve(products, factor).T.to(center), columns)
+            weight = torch.cholesky_solve(products, factor).T.to(center)
+            scores = center.T.repeat(columns.shape[1], 1)
+            for where, part in self._parts:
+                scores += inner(part, weight[:, where])
+            return scores.T.contiguous()
 
         self._scores = fit(self._goal.approach(fit, self._scores, _STEPS))
         return self._goal.residuals(self._scores)

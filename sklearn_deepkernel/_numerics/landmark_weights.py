@@ -48,6 +48,12 @@ def tempering_root(gram: Tensor, tempering: float, noise: float) -> Tensor | Non
     return vectors * torch.where(kept, values ** (-tempering / 2), 0) @ vectors.T
 
 
+def _paper_coefficients(n_units: int, landmarks: Tensor, generator: Generator) -> Tensor:
+    """Draw α ~ N(0, I/M) for each unit."""
+    count = len(landmarks)
+    return orthogonal_gaussian(n_units, count, landmarks, generator) / count**0.5
+
+
 def draw_coefficients(
     landmarks: Tensor, n_units: int, generator: Generator, tempering: float = 0
 ) -> tuple[Tensor, Tensor]:
@@ -60,10 +66,10 @@ def draw_coefficients(
     landmarks = landmarks * unit
     gram = inner(landmarks, landmarks)
     root = tempering_root(gram, tempering, noise=8 * torch.finfo(gram.dtype).eps)
-    alpha = orthogonal_gaussian(n_units, len(landmarks), landmarks, generator)
+    alpha = _paper_coefficients(n_units, landmarks, generator)
     if root is not None:
         alpha, gram = inner(alpha, root), inner(gram, root)
-    return alpha * reciprocal(gram.square().sum(1).mean().sqrt()), landmarks.mul_(unit)
+    return alpha * reciprocal(gram.square().mean().sqrt()), landmarks.mul_(unit)
 
 
 def sampled_weights(
@@ -71,17 +77,20 @@ def sampled_weights(
 ) -> tuple[Tensor, Tensor]:
     """Draw units that each combine landmarks of one class, or of one range of the target.
 
-    One factor gives the layer's pre-activations unit variance, and the biases centre them.
+    Rows and landmarks are centred, through the biases, and one factor gives the layer's
+    pre-activations unit variance.
     """
     groups = _groups(goal)[:n_units]
+    mean = rows.mean(0) * center
     weight = rows.new_empty(n_units, rows.shape[1])
     for index, members in enumerate(groups):
         units = weight[index :: len(groups)]
-        alpha, landmarks = draw_coefficients(rows[members[:n_landmarks]], len(units), generator)
+        landmarks = rows[members[:n_landmarks]] - mean
+        alpha = _paper_coefficients(len(units), landmarks, generator)
         units.copy_(alpha @ landmarks)
-    mean = rows.mean(0) * center
+    weight *= reciprocal(weight.abs().amax())
     spread = inner(rows[:_ROWS_FOR_SCALE] - mean, weight).square_().mean().sqrt()
-    weight *= reciprocal(spread) * (spread > 8 * torch.finfo(rows.dtype).eps)
+    weight *= reciprocal(spread) * (rows.amax(0) > rows.amin(0)).any()
     return weight, -weight @ mean
 
 

@@ -7,7 +7,7 @@ from .goals import Goal
 from .products import inner
 from .ridge import Ridge, narrowed, reciprocal
 
-_STEPS = 20
+_STEPS = 12
 # Margins rest on the few rows in doubt, so they need a penalty where least squares does not.
 _MIN_MARGIN_PENALTY = 1e-2
 
