@@ -189,7 +189,7 @@ class DeepRBFFeatures(
 
     def _fit(self, X: Any, y: Any, *, keeps_rows: bool) -> Any:
         self._check_parameters()
-        vars(self).pop("sigma_", None)
+        self.__dict__.pop("sigma_", None)
         if keeps_rows:
             require_output(self._count_rows(X), self.n_components, torch.float32)
         reading = self._fit_network(

@@ -140,13 +140,17 @@ class SupervisedKernelInit(
     def fit(self, X: Any, y: Any = None) -> Self:
         """Initialise a copy of the network. y may be left out if X yields the labels."""
         self.initialize()
-        transformers, module = ([], None) if self.network is None else unwrap(self.network)
+        is_bare = self.network is None or isinstance(self.network, nn.Module)  # It may be lazy.
+        transformers, module = ([], self.network) if is_bare else unwrap(self.network)
         self._transformers = copy.deepcopy(transformers)
         X = preprocess(
             self._transformers, validate(self, X, reset=True, plain=self.network is None)
         )
         run = self._initialized_copy(module, X, y, self.task)
-        self._taps = {"hidden": tuple(run.tap(run.head)), "output": tuple(run.tap(None))}
+        self._taps: dict[str, tuple[Any, ...]] = {
+            "hidden": tuple(run.tap(run.head)),
+            "output": tuple(run.tap(None)),
+        }
         self._link = None if run.head is None else run.wirings[run.head].activation
         self._casts, self._batch_rows = run.survey.feeder.casts, run.batch_rows
         hidden = run.tap(run.head).vectors(run.survey.feeder, run.survey.sample)

@@ -8,9 +8,14 @@ from torch import Tensor, nn
 
 from .wiring import Wiring
 
-_SMOOTH_RECTIFIERS = {"gelu": nn.functional.gelu, "silu": nn.functional.silu}
+Function = Callable[[Tensor], Tensor]
+
+_SMOOTH_RECTIFIERS: dict[str, Function] = {"gelu": nn.functional.gelu, "silu": nn.functional.silu}
 # An odd function has no curvature at zero, so its units are moved to where it bends.
-_SQUASHING = {"sigmoid": (torch.sigmoid, 2.0), "tanh": (torch.tanh, 1.0)}
+_SQUASHING: dict[str, tuple[Function, float]] = {
+    "sigmoid": (torch.sigmoid, 2.0),
+    "tanh": (torch.tanh, 1.0),
+}
 _BOUNDED_RECTIFIERS = ("relu6", "hardtanh")
 _ADAM_RATE = 1e-3
 _TOLERATED_SHIFT = 0.1
@@ -20,7 +25,7 @@ _GAINS = (0.5, 4.0)
 class Response(NamedTuple):
     """How standardised pre-activations u become a layer's features."""
 
-    function: Callable[[Tensor], Tensor]
+    function: Function
     gain: float
     shift: float = 0.0
     normalized: bool = False

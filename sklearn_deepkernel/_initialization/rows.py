@@ -44,7 +44,8 @@ def _reservoir(
     """Return a uniform sample of a stream, its positions, and all the labels and their number."""
     labels: list[Labels] = []
     stream = source.batches(256)
-    parts, seen = [], 0
+    parts: list[Batch] = []
+    seen = 0
     for batch, batch_labels in stream:
         parts.append(_like(batch, parts[0] if parts else batch))
         labels.append(batch_labels)

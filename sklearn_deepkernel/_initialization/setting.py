@@ -123,6 +123,8 @@ class Initialization:
         n_positions = math.prod(self.survey.row_shape(Site(name))) // len(layer.weight)
         if name == self.head or n_positions == 1:
             return n_rows, 1
+        if self.survey.mask is not None:  # The number must not depend on the padding.
+            n_positions = _PATCHES // _ROWS_FOR_PATCHES
         n_rows = min(n_rows, _ROWS_FOR_PATCHES)
         automatic = sample_size("auto", _PATCHES, _fan_in(layer) + len(layer.weight))
         return n_rows, min(n_positions, max(automatic // n_rows, 1))

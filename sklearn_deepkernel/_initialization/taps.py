@@ -58,9 +58,9 @@ class Tap(NamedTuple):
                 return windows.mean(list(range(1, 1 + len(positions)))).flatten(1)
             return torch.einsum("np,np...->n...", shares, windows).flatten(1)
         picks = torch.searchsorted(counts, (draws * counts[:, -1:]).long(), right=True)
-        picks = torch.unravel_index(picks.clamp_(max=counts.shape[1] - 1), positions)
+        indices = torch.unravel_index(picks.clamp_(max=counts.shape[1] - 1), positions)
         rows = torch.arange(len(tensor), device=tensor.device)[:, None]
-        return windows[rows, *picks].flatten(2).flatten(0, 1)
+        return windows[rows, *indices].flatten(2).flatten(0, 1)
 
 
 def own_feeder(module: nn.Module, casts: Casts) -> Feeder:

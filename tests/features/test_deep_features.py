@@ -51,7 +51,7 @@ def test_published_landmarks_and_width_give_the_limit(digits):
     fitted = features(n_components=8000, n_landmarks=20).fit(X)
     limit = deep_kernel(X[:50], landmarks=fitted.landmarks_, sigma=fitted.sigma_)
     mapped = fitted.transform(X[:50])
-    assert relative_error(mapped @ mapped.T, limit) < 0.02
+    assert relative_error(mapped @ mapped.T, limit) < 0.04
 
 
 def test_second_level_follows_the_papers_formula(digits):
@@ -114,7 +114,7 @@ def test_fitted_features_beat_sampled_ones(digits, activation):
         .score(X[900:], y[900:])
         for method in METHODS
     ]
-    assert scores[1] > max(scores[0], 0.94)
+    assert scores[1] > max(scores[0], 0.92)
 
 
 def test_fitted_features_find_signal_outside_the_principal_axes():

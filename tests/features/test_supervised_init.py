@@ -170,7 +170,7 @@ def test_padding_of_sequence_first_tokens_changes_nothing():
     y, fits = (ids == 3).any(1), []
     for padding in ((0, 2), (4, 0)):
         X = {"input_ids": F.pad(ids, padding), "attention_mask": F.pad(ids * 0 + 1, padding)}
-        fits.append(start(network, method="sampled", max_samples=200).fit(X, y))
+        fits.append(start(network, method="sampled").fit(X, y))
         assert fits[-1].score(X, y) > 0.9
     assert list(fits[0].skipped_layers_) == ["embed"]
     assert torch.allclose(fits[0].module_.mix.weight, fits[1].module_.mix.weight)
