@@ -64,7 +64,7 @@ def linear_probe():
     return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
 
 
-def compare(network, X, y, X_test, y_test):
+def compare(network, X, y, X_test, y_test, n_jobs=-1):
     """Choose a layer in both ways, and print how the choices do on the held-out rows."""
     layers = blocks_of(network)
 
@@ -76,7 +76,11 @@ def compare(network, X, y, X_test, y_test):
     start = time.perf_counter()
     features = features_by_hand(network, layers, X)
     forward_seconds = time.perf_counter() - start
-    validated = [cross_val_score(linear_probe(), features[layer], y).mean() for layer in layers]
+    # Fits this small are much quicker one to a core than one at a time on all the cores.
+    validated = [
+        cross_val_score(linear_probe(), features[layer], y, n_jobs=n_jobs).mean()
+        for layer in layers
+    ]
     probing_seconds = time.perf_counter() - start
 
     test_features = features_by_hand(network, layers, X_test)

@@ -30,7 +30,7 @@ def flip_labels(y, share):
 def find(network, layers, X, y, share):
     """Flip labels, look for them in each layer, and print how well that went."""
     noisy = flip_labels(y, share)
-    analysis = KernelRelevantDimension(network, layers=layers, n_components=400).fit(X, noisy)
+    analysis = KernelRelevantDimension(network, layers=layers, n_components=None).fit(X, noisy)
     print(analysis.summary())
 
     guesses = dict(zip(analysis.layers_, analysis.denoised_targets_, strict=True))
@@ -57,7 +57,7 @@ def main():
 
     X, y, X_test, y_test = load("mnist", args.data)
     net = train(X[:10_000], y[:10_000], args.output, Recipe(architecture="CNN", task="flip"))
-    find(net, ["input", "f1", "f2"], X_test[:4000], y_test[:4000], share=0.1)
+    find(net, ["input", "f1", "f2"], X_test[:3000], y_test[:3000], share=0.1)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import pdist, squareform
 from sklearn import config_context
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, TensorDataset
 
 from sklearn_deepkernel import KernelRelevantDimension, layer_cka
@@ -105,6 +106,24 @@ def test_a_dead_layer_is_nan_and_spoils_no_other(kernel):
     assert np.isnan(result[2]).all()
     assert np.isnan(result[:, 2]).all()
     assert_allclose(result[:2, :2], naive_cka(alive, alive, kernel), atol=1e-9)
+
+
+class LargestTensor(TorchFunctionMode):
+    n_bytes = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.n_bytes = max(self.n_bytes, result.untyped_storage().nbytes())
+        return result
+
+
+@KERNELS
+def test_no_tensor_comes_near_the_size_of_a_kernel_matrix(kernel):
+    X = rows(4000).astype("f4")
+    with config_context(working_memory=32), LargestTensor() as largest:
+        layer_cka(None, X, kernel=kernel)
+    assert X.nbytes <= largest.n_bytes < 4 * len(X) ** 2 / 4
 
 
 def test_a_shuffling_loader_serves_one_pass_and_is_refused_for_two():

@@ -2,6 +2,7 @@ import json
 import pickle
 import random
 from collections import OrderedDict
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from sklearn.base import clone
 from sklearn.datasets import make_classification
 from sklearn.model_selection import KFold
 from skorch import NeuralNetClassifier, NeuralNetRegressor
-from skorch.callbacks import Checkpoint, EarlyStopping, LoadInitState
+from skorch.callbacks import Checkpoint, EarlyStopping, LoadInitState, TensorBoard
 from skorch.dataset import Dataset
 from skorch.helper import predefined_split
 from torch import nn
@@ -150,6 +151,14 @@ def test_the_printed_log_has_a_column_for_each_layer(capsys):
     header, _, *lines = capsys.readouterr().out.splitlines()
     assert "kernel_error/hidden" in header.split()
     assert [len(line.split()) for line in lines] == [len(header.split())] * 3
+
+
+def test_a_logger_gets_a_value_in_every_epoch():
+    writer = Mock()
+    net = fit(LayerMonitor("hidden", every=3, analysis=SMALL), TensorBoard(writer))
+    calls = [call.kwargs for call in writer.add_scalar.call_args_list]
+    logged = [call["scalar_value"] for call in calls if call["tag"] == "kernel_error/hidden"]
+    assert logged == net.history[:, "kernel_error/hidden"]
 
 
 def test_max_rows_samples_across_rows_that_are_sorted_by_class():

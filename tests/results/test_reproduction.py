@@ -100,7 +100,7 @@ def test_the_example_chooses_among_the_blocks_of_a_resnet(capsys):
         stages = OrderedDict(
             prepare=choose_layer.Prepare(32), resnet=transformers.ResNetModel(config)
         )
-    choose_layer.compare(nn.Sequential(stages).eval(), X, y, X_test, y_test)
+    choose_layer.compare(nn.Sequential(stages).eval(), X, y, X_test, y_test, n_jobs=1)
     choices = capsys.readouterr().out.splitlines()[-4:-1]
     assert all("resnet.encoder.stages." in line for line in choices)
     assert "stages.1.layers.1" in choices[-1]
