@@ -7,6 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+# For dtypes that torch lacks, or can do little with.
+_STAND_INS = {
+    np.longdouble: np.float64,
+    np.uint16: np.int32,
+    np.uint32: np.int64,
+    np.uint64: np.float64,
+}
+
 
 def to_tensor(array: Any, device: torch.device | str | None = None) -> Tensor:
     """Return the array as a tensor, in the same memory wherever torch can address it.
@@ -28,8 +36,8 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 
 def _addressable(array: np.ndarray) -> np.ndarray:
-    if array.dtype == np.longdouble:
-        return array.astype(np.float64)
+    if array.dtype.type in _STAND_INS:
+        return array.astype(_STAND_INS[array.dtype.type])
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     if odd_strides or not (array.dtype.isnative and array.flags.aligned):
         return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")

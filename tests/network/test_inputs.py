@@ -228,7 +228,7 @@ def test_a_job_too_large_for_the_disk_is_refused_at_once():
 
 
 def test_wide_sparse_rows_can_stay_sparse():
-    X, reader = scipy.sparse.eye_array(50, 10**6, dtype=int), RawReader()
+    X, reader = scipy.sparse.eye(50, 10**6, dtype=int), RawReader()
     kept = reader._fit_network(X, None, "output", keep_sparse=True).activations["input"]
     ((block, _),) = reader._read_blocks(X, "input", keep_sparse=True)
     for matrix in (kept, block):
