@@ -216,6 +216,8 @@ class DeepRBFFeatures(
         check_count("n_components", self.n_components)
         check_count("n_landmarks", self.n_landmarks)
         check_count("max_samples", self.max_samples, also=["auto"])
+        if self.n_landmarks == 1 and self.depth > 1:
+            raise ValueError("n_landmarks must be at least 2 where depth > 1; got 1.")
         check_choice("method", self.method, ["sampled", "fitted"])
         check_choice("task", self.task, TASKS)
 
@@ -230,38 +232,39 @@ class DeepRBFFeatures(
     def _sample_levels(
         self, rows: Any, order: np.ndarray, reading: Reading, generator: Generator
     ) -> tuple[list[Level], float]:
-        activation, (n_rows, width) = ACTIVATIONS[self.activation], rows.shape
-        count = (
-            min(self.n_landmarks, n_rows)
-            if self.landmarks is None
-            else self._count_rows(self.landmarks) or 0
-        )
+        width, count = rows.shape[1], min(self.n_landmarks, len(order))
+        if self.landmarks is not None:
+            count = self._count_rows(self.landmarks) or 0
         _memory.require(
-            rows.dtype.itemsize
-            * (3 * (width + count) * self.n_components + 4 * count * (width + count)),
+            rows.dtype.itemsize * (width + count) * (3 * self.n_components + 4 * count),
             f"Drawing {self.n_components:,} features of width {width:,} on {count:,} landmarks",
             "Lower n_components or n_landmarks, or pool the layer.",
             reading.device,
         )
-        if self.landmarks is None:
-            if n_rows == 1:
-                raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
-            sigma = self._sigma(_take(rows, order[:_ROWS_FOR_SIGMA], reading.device).to_dense())
-            # One level only needs the landmarks' mean, and then they are plain rows.
-            wanted = count * (_ROWS_PER_LANDMARK if self.depth > 1 else 1)
-            size = max(count, sample_size("auto", wanted, 8 * width))
-            landmarks = cluster_centres(_take(rows, order[:size], reading.device), count)
-        else:
-            blocks = self._read_blocks(self.landmarks, next(iter(self.pooling_)))
-            landmarks = torch.cat([block for block, _ in blocks])
-            sigma = self._sigma(landmarks)
+        landmarks, sigma = self._landmarks_and_sigma(rows, order, reading.device)
         auto = isinstance(self.tempering, str)
         tempering = default_tempering(self.depth) if auto else float(self.tempering)
         self.landmarks_: np.ndarray | None = to_numpy(landmarks)
         self.tempering_: float | None = tempering
-        return sampled_levels(
-            landmarks, activation, self.n_components, self.depth, sigma, tempering, generator
-        ), sigma
+        shape = ACTIVATIONS[self.activation], self.n_components, self.depth
+        return sampled_levels(landmarks, *shape, sigma, tempering, generator), sigma
+
+    def _landmarks_and_sigma(
+        self, rows: Any, order: np.ndarray, device: torch.device
+    ) -> tuple[Tensor, float]:
+        if self.landmarks is not None:
+            blocks = self._read_blocks(self.landmarks, next(iter(self.pooling_)))
+            landmarks = torch.cat([block for block, _ in blocks])
+            if self.depth > 1 and len(landmarks) == 1:
+                raise ValueError("Features with depth > 1 need at least 2 landmarks; got 1.")
+            return landmarks, self._sigma(landmarks)
+        if len(order) == 1:
+            raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
+        # One level only needs the landmarks' mean, and then they are plain rows.
+        wanted = self.n_landmarks * (_ROWS_PER_LANDMARK if self.depth > 1 else 1)
+        size = max(self.n_landmarks, sample_size("auto", wanted, 8 * rows.shape[1]))
+        landmarks = cluster_centres(_take(rows, order[:size], device), self.n_landmarks)
+        return landmarks, self._sigma(_take(rows, order[:_ROWS_FOR_SIGMA], device).to_dense())
 
     def _fit_levels(
         self, rows: Any, order: np.ndarray, reading: Reading, generator: Generator

@@ -219,6 +219,9 @@ def test_bad_input_is_refused_with_its_cause(digits):
             features(**{name: value}).fit(X)
         with pytest.raises(ValueError, match=name):
             deep_kernel(X, landmarks=X, **{name: value})
+    for options in ({"n_landmarks": 1}, {"landmarks": X[:1]}):
+        with pytest.raises(ValueError, match="at least 2"):
+            features(**options).fit(X)
     with pytest.raises(ValueError, match="requires y"):
         features(method="fitted").fit(X)
     with pytest.raises(ValueError, match="1 sample"):

@@ -287,3 +287,24 @@ def test_sorted_classes_need_stratified_folds():
     with pytest.raises(ValueError, match="StratifiedKFold"):
         cross_val_score(start(), X, y, cv=3, error_score="raise")
     assert cross_val_score(start(), X, y, cv=StratifiedKFold(3)).mean() > 0.9
+
+
+def test_layers_of_other_kinds_are_reported(split):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Linear(8, 32), nn.Linear(32, 10)
+            self.block = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True)
+            self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(32, 32))
+            self.lstm = nn.LSTM(32, 32, batch_first=True)
+
+        def forward(self, x):
+            tokens = self.normed(self.block(self.embed(x.view(-1, 8, 8))))
+            return self.head(self.lstm(tokens)[0][:, -1])
+
+    torch.manual_seed(0)
+    with torch.autocast("cpu"):
+        fitted = start(Mixed()).fit(*split[0])
+    assert fitted.initialized_layers_ == ["embed", "block.linear1", "block.linear2", "head"]
+    assert {"block.self_attn", "block.norm1", "normed", "lstm"} <= set(fitted.skipped_layers_)
+    assert fitted.score(*split[1]) > 0.7
