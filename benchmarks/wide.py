@@ -122,7 +122,7 @@ def monitor(X, y):
         return net.fit(X, y).history[:, "kernel_error"]
 
     def lowest_error(net, rows, labels):
-        hidden = baselines.forward(net.module_[:2], np.stack([row for row, _ in rows]))
+        hidden = baselines.forward(net.module_[:2], np.asarray(rows))
         return baselines.analysis([hidden], labels, folds)[1].min()
 
     folds = two_folds(np.zeros(len(y) // 5))

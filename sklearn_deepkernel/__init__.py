@@ -1,6 +1,5 @@
 """Look inside neural networks with kernels."""
 
-from ._cache import clear_cache
 from ._deep_kernel import deep_kernel
 from ._display.cka import CKADisplay
 from ._display.error_curve import ErrorCurveDisplay
@@ -13,6 +12,7 @@ from ._monitor import LayerMonitor
 from ._network import list_layers
 from ._relevant_dimension import KernelRelevantDimension
 from ._similarity import layer_cka
+from ._support.store import clear_cache
 
 __all__ = [
     "CKADisplay",

@@ -8,12 +8,12 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
-from . import _memory
-from ._checks import check_choice, check_count, check_fraction, check_positive
-from ._network import to_numpy, to_tensor
 from ._numerics.activations import ACTIVATIONS
 from ._numerics.closed_form import DeepKernel
 from ._numerics.deep_features import default_sigma, default_tempering
+from ._support import memory
+from ._support.arrays import to_numpy, to_tensor
+from ._support.checks import check_choice, check_count, check_fraction, check_positive
 
 
 def deep_kernel(
@@ -80,7 +80,7 @@ def deep_kernel(
     dtype = torch.float32 if X.dtype == Y.dtype == np.float32 else torch.float64
     n_landmarks, width = landmarks.shape
     embedded_width = n_landmarks if depth > 1 else width
-    _memory.require(
+    memory.require(
         X.shape[0] * Y.shape[0] * dtype.itemsize
         + 8
         * (Y.shape[0] * embedded_width + n_landmarks * (3 * width + (2 * depth + 4) * n_landmarks)),
@@ -96,12 +96,12 @@ def deep_kernel(
         default_tempering(depth) if isinstance(tempering, str) else float(tempering),
     )
 
-    step = _memory.block_rows(8 * max(width, n_landmarks, Y.shape[0]))
+    step = memory.block_rows(8 * max(width, n_landmarks, Y.shape[0]))
     right = landmarks.new_empty(Y.shape[0], embedded_width)
-    for block in _memory.blocks(Y.shape[0], step):
+    for block in memory.blocks(Y.shape[0], step):
         right[block] = kernel.embed(_dense(Y[block]))
-    matrix = _memory.empty((X.shape[0], Y.shape[0]), dtype)
-    for block in _memory.blocks(X.shape[0], step):
+    matrix = memory.empty((X.shape[0], Y.shape[0]), dtype)
+    for block in memory.blocks(X.shape[0], step):
         left = right[block] if X is Y else kernel.embed(_dense(X[block]))
         matrix[block] = ACTIVATIONS[activation].kernel(left, right)
     return to_numpy(matrix)

@@ -11,10 +11,16 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Generator, Tensor
 
-from . import _memory
-from ._checks import check_choice, check_count
 from ._deep_kernel import check_kernel_parameters
-from ._network import NetworkMixin, Reading, to_numpy, to_tensor
+from ._initialization.sampling import (
+    count_outputs,
+    generator_for,
+    goal_of,
+    require_fitting_memory,
+    sample_size,
+    shuffled,
+)
+from ._network import NetworkMixin, Reading
 from ._numerics.activations import ACTIVATIONS
 from ._numerics.deep_features import (
     Level,
@@ -25,16 +31,11 @@ from ._numerics.deep_features import (
     write_features,
 )
 from ._numerics.landmark_weights import cluster_centres
-from ._output import Output, require_output
-from ._sampling import (
-    count_outputs,
-    generator_for,
-    goal_of,
-    require_fitting_memory,
-    sample_size,
-    shuffled,
-)
-from ._targets import TASKS, Targets, encode
+from ._support import memory
+from ._support.arrays import to_numpy, to_tensor
+from ._support.checks import check_choice, check_count
+from ._support.output import Output, require_output
+from ._support.targets import TASKS, Targets, encode
 
 _ROWS_FOR_SIGMA = 400
 _ROWS_PER_LANDMARK = 40
@@ -235,7 +236,7 @@ class DeepRBFFeatures(
         width, count = rows.shape[1], min(self.n_landmarks, len(order))
         if self.landmarks is not None:
             count = self._count_rows(self.landmarks) or 0
-        _memory.require(
+        memory.require(
             rows.dtype.itemsize * (width + count) * (3 * self.n_components + 4 * count),
             f"Drawing {self.n_components:,} features of width {width:,} on {count:,} landmarks",
             "Lower n_components or n_landmarks, or pool the layer.",
@@ -296,7 +297,7 @@ class DeepRBFFeatures(
         output = Output(n_rows, n_columns, dtype)
         for part in parts:
             stored = n_columns + (0 if scipy.sparse.issparse(part) else part.shape[1])
-            for block in _memory.blocks(part.shape[0], _memory.block_rows(stored * dtype.itemsize)):
+            for block in memory.blocks(part.shape[0], memory.block_rows(stored * dtype.itemsize)):
                 rows = _take(part, block, device)
                 with torch.autocast(device.type, enabled=False):
                     write_features(rows, levels, activation, output.next(len(rows)))
@@ -308,7 +309,7 @@ def _take(rows: Any, which: slice | np.ndarray, device: torch.device) -> Tensor:
     if isinstance(rows, Tensor):
         if isinstance(which, slice):
             return rows[which].to(device)
-        taken = _memory.empty((len(which), rows.shape[1]), rows.dtype, rows.device)
+        taken = memory.empty((len(which), rows.shape[1]), rows.dtype, rows.device)
         return torch.index_select(rows, 0, to_tensor(which, rows.device), out=taken).to(device)
     part = rows[which].tocoo()
     indices = to_tensor(np.stack([part.row, part.col])).long()

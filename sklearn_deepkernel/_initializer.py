@@ -20,10 +20,10 @@ from skorch.callbacks import Callback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ._checks import check_choice, check_count
 from ._initialization.modules import copy_state, mlp
 from ._initialization.outputs import output_columns, predicted_classes
 from ._initialization.rows import Sample
+from ._initialization.sampling import count_outputs, generator_for
 from ._initialization.setting import READOUTS, Initialization, Recipe
 from ._initialization.taps import Tap, own_feeder
 from ._network import (
@@ -36,16 +36,16 @@ from ._network import (
     open_source,
     preprocess,
     resolve_device,
-    to_numpy,
     unwrap,
 )
 from ._network.plain import validate
 from ._network.sources import join_labels
 from ._network.survey import failure
 from ._network.tables import Labels
-from ._output import Output
-from ._sampling import count_outputs, generator_for
-from ._targets import TASKS, Targets, check_classes_seen, check_targets, encode
+from ._support.arrays import to_numpy
+from ._support.checks import check_choice, check_count
+from ._support.output import Output
+from ._support.targets import TASKS, Targets, check_classes_seen, check_targets, encode
 
 
 class SupervisedKernelInit(

@@ -8,11 +8,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from . import _projection
-from ._checks import check_count, check_flag, check_fraction, check_positive
-from ._decomposition import Decomposition, Settings
-from ._network import NetworkMixin, to_numpy
+from ._analysis.decomposition import Decomposition, Settings
+from ._analysis.projection import as_state, scaled, transform
+from ._network import NetworkMixin
 from ._numerics.spectrum import Width
+from ._support.arrays import to_numpy
+from ._support.checks import check_count, check_flag, check_fraction, check_positive
+from ._support.output import require_output
 
 
 class LayerKernelPCA(
@@ -135,22 +137,25 @@ class LayerKernelPCA(
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the rows' components, with shape (n_samples, n_components)."""
-        return _projection.scaled(self._fit(X, y, in_order=True), self._projection["scales"])
+        return scaled(self._fit(X, y, in_order=True), self._projection["scales"])
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the components of new rows, with shape (n_samples, n_components)."""
         check_is_fitted(self, "eigenvalues_")
         blocks = self._read_blocks(X, next(iter(self.pooling_)))
-        projected = _projection.project(self._projection, blocks, cache=self.cache)
-        return np.concatenate([components for components, _ in projected])
+        return transform(self._projection, blocks, self._count_rows(X), cache=self.cache)
 
     def _fit(self, X: Any, y: Any, *, in_order: bool) -> torch.Tensor:
+        if hasattr(self, "eigenvalues_"):
+            del self.eigenvalues_  # A refit that fails must not look fitted.
         check_count("n_components", self.n_components)
         check_positive("sigma", self.sigma, also=["auto"])
         check_fraction("quantile", self.quantile)
         check_flag("whiten", self.whiten)
         settings, k = Settings.of(self), int(self.n_components)
-        settings.require_memory(self._count_rows(X) or 0, k)
+        n_rows = self._count_rows(X)
+        settings.require_memory(n_rows or 0, k)
+        require_output(n_rows, k, torch.float32)
 
         reading = self._fit_network(X, y, self.layer, one_layer=True, in_order=in_order)
         (rows,) = reading.activations.values()
@@ -162,11 +167,13 @@ class LayerKernelPCA(
             (spectrum,) = decomposition.spectra([Width(sigma)], k)
 
         values = to_numpy(spectrum.values[:k])
-        self.eigenvalues_ = np.concatenate([values, np.zeros(k - len(values), values.dtype)])
+        self.eigenvalues_: np.ndarray = np.concatenate(
+            [values, np.zeros(k - len(values), values.dtype)]
+        )
         self.sigma_, self.solver_ = sigma, spectrum.solver
         self.approximation_error_ = spectrum.error(k)
         variances = np.full_like(self.eigenvalues_, len(rows)) if self.whiten else self.eigenvalues_
-        self._projection = _projection.store(decomposition, spectrum, np.sqrt(variances))
+        self._projection = as_state(decomposition, spectrum, np.sqrt(variances))
         return spectrum.vectors
 
     @property

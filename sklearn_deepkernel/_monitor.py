@@ -13,10 +13,10 @@ from skorch.dataset import unpack_data
 from skorch.utils import multi_indexing
 from torch.utils.data import DataLoader
 
-from ._checks import check_choice, check_count
 from ._network import OwnRandomness
-from ._reader import read_layers
+from ._network.fixed import read_layers
 from ._relevant_dimension import KernelRelevantDimension
+from ._support.checks import check_choice, check_count
 
 _ATTRIBUTES = {
     "error": "cv_errors_",

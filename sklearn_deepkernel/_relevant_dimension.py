@@ -9,15 +9,17 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from . import _projection, _scoring
-from ._analysis import analyse_layers, best_choice
-from ._checks import check_choice, check_each, check_flag, check_fraction, check_positive
-from ._decomposition import Decomposition, Settings
+from ._analysis import scoring
+from ._analysis.decomposition import Decomposition, Settings
+from ._analysis.layers import analyse_layers, best_choice
+from ._analysis.projection import as_state, project, transform
+from ._analysis.results import fitted_attributes
+from ._analysis.study import Study
 from ._display.summary import SummaryTable, summarise
-from ._network import NetworkMixin, Reading, check_distinct_rows, keeps_order, to_numpy
-from ._results import fitted_attributes
-from ._study import Study
-from ._targets import TASKS, check_classes_seen, check_targets
+from ._network import NetworkMixin, Reading, check_distinct_rows, keeps_order
+from ._support.arrays import to_numpy
+from ._support.checks import check_choice, check_each, check_flag, check_fraction, check_positive
+from ._support.targets import TASKS, check_classes_seen, check_targets
 
 
 class KernelRelevantDimension(
@@ -207,18 +209,22 @@ class KernelRelevantDimension(
         y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
         entry of `groups`, such as one patient's, stay on one side of every split.
         """
+        if hasattr(self, "best_layer_"):
+            del self.best_layer_  # A refit that fails must not look fitted.
         reading, study = self._read_for_study(X, y, groups)
         analyses = analyse_layers(reading.activations, reading.device, study, self)
-        vars(self).update(fitted_attributes(analyses, study))
+        for name, value in fitted_attributes(analyses, study).items():
+            setattr(self, name, value)
         self.analysed_rows_ = study.rows if keeps_order(X) else None
 
         i, j = best_choice([[choice.point for choice in a.curve] for a in analyses.values()])
-        self.best_layer_, self.best_n_components_ = self.layers_[i], study.dims[j]
+        self.best_layer_: str = self.layers_[i]
+        self.best_n_components_ = study.dims[j]
         point, self.best_sigma_, spectrum = analyses[self.best_layer_].curve[j]
         rows = reading.activations[self.best_layer_]
         scales = np.full(self.best_n_components_, len(rows) ** 0.5, to_numpy(spectrum.values).dtype)
         decomposition = Decomposition(rows, reading.device, Settings.of(self))
-        self._projection = _projection.store(decomposition, spectrum, scales)
+        self._projection = as_state(decomposition, spectrum, scales)
         self._weights = to_numpy(point.weights).T
         self._intercept = to_numpy(point.intercept) + study.target_offset()
         self._class_weights = study.class_weights()
@@ -226,7 +232,9 @@ class KernelRelevantDimension(
 
     def transform(self, X: Any) -> np.ndarray:
         """Return the best choice's whitened components: shape (n_samples, best_n_components_)."""
-        return np.concatenate([components for components, _ in self._components(X)])
+        check_is_fitted(self, "best_layer_")
+        blocks = self._read_blocks(X, self.best_layer_)
+        return transform(self._projection, blocks, self._count_rows(X), cache=self.cache)
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the answer of the best choice's linear model."""
@@ -261,7 +269,7 @@ class KernelRelevantDimension(
         That is a skorch net's layers (without the input, unless `layers` names it), a
         transformer's output, or either at the end of a Pipeline. The scorer keeps no state.
         """
-        return _scoring.score(self, estimator, X, y, groups)
+        return scoring.score(self, estimator, X, y, groups)
 
     def _read_for_study(self, X: Any, y: Any, groups: Any) -> tuple[Reading, Study]:
         """Check everything that can be checked, and only then run the network."""
@@ -271,7 +279,7 @@ class KernelRelevantDimension(
             check_positive("sigma", self.sigma, also=["auto"])
         check_each(check_fraction, "quantiles", self.quantiles)
         check_choice("task", self.task, TASKS)
-        check_choice("metric", self.metric, _scoring.METRICS)
+        check_choice("metric", self.metric, scoring.METRICS)
         check_flag("verbose", self.verbose, also=["auto"])
         if not (self.n_jobs is None or (isinstance(self.n_jobs, Integral) and self.n_jobs != 0)):
             raise ValueError(f"n_jobs must be None or a non-zero integer; got {self.n_jobs!r}.")
@@ -292,7 +300,7 @@ class KernelRelevantDimension(
     def _components(self, X: Any, *, any_order: bool = False) -> Iterator[tuple[np.ndarray, Any]]:
         check_is_fitted(self, "best_layer_")
         blocks = self._read_blocks(X, self.best_layer_, any_order=any_order)
-        return _projection.project(self._projection, blocks, cache=self.cache)
+        return project(self._projection, blocks, cache=self.cache)
 
     def _answer(self, components: np.ndarray) -> np.ndarray:
         scores = components[:, : len(self._weights)] @ self._weights + self._intercept

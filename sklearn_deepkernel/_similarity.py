@@ -6,10 +6,11 @@ from typing import Any
 
 from sklearn.utils import Bunch
 
-from ._checks import check_choice, check_flag, check_fraction
-from ._network import check_fixed_order, to_numpy
+from ._network import check_fixed_order
+from ._network.fixed import read_layers
 from ._numerics.cka import cka, linear_sums, rbf_sums
-from ._reader import read_layers
+from ._support.arrays import to_numpy
+from ._support.checks import check_choice, check_flag, check_fraction
 
 _Layers = str | int | Sequence[str | int]
 

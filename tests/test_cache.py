@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from sklearn_deepkernel import _cache
-from sklearn_deepkernel._cache import fingerprint
+from sklearn_deepkernel._support import store
+from sklearn_deepkernel._support.store import fingerprint
 
 
 @pytest.fixture
 def small_cache(monkeypatch):
-    stores = _cache._make_stores(100_000)
-    monkeypatch.setattr(_cache, "_small", stores[0])
-    monkeypatch.setattr(_cache, "_large", stores[1])
+    stores = store._make_stores(100_000)
+    monkeypatch.setattr(store, "_small", stores[0])
+    monkeypatch.setattr(store, "_large", stores[1])
     return stores
 
 
@@ -36,7 +36,7 @@ def test_different_content_has_different_fingerprints():
 
 
 def test_every_chunk_of_a_large_array_counts(monkeypatch):
-    monkeypatch.setattr(_cache, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(store, "_CHUNK_BYTES", 64)
     assert len({fingerprint(np.eye(50)[:, [row]]) for row in range(50)}) == 50
 
 
@@ -46,29 +46,29 @@ def test_unknown_objects_are_refused():
 
 
 def test_the_least_recently_used_entry_makes_room(small_cache):
-    _cache.put("a", 1, 30_000)
-    _cache.put("b", 2, 30_000)
-    _cache.get("a")
-    _cache.put("c", 3, 30_000)
-    _cache.put("too large", 4, 75_001)
-    assert [_cache.get(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
-    _cache.clear_cache()
+    store.put("a", 1, 30_000)
+    store.put("b", 2, 30_000)
+    store.get("a")
+    store.put("c", 3, 30_000)
+    store.put("too large", 4, 75_001)
+    assert [store.get(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
+    store.clear_cache()
     assert [store.currsize for store in small_cache] == [0, 0]
 
 
 def test_large_entries_never_evict_small_ones(small_cache):
-    _cache.put("small", 1, 1500)
+    store.put("small", 1, 1500)
     for key in range(10):
-        _cache.put(key, key, 50_000)
-    assert _cache.get("small") == 1
-    _cache.put("small", 2, 50_000)
-    assert _cache.get("small") == 2
+        store.put(key, key, 50_000)
+    assert store.get("small") == 1
+    store.put("small", 2, 50_000)
+    assert store.get("small") == 2
 
 
 def test_threads_keep_the_bound(small_cache):
     def use(number):
-        _cache.put(number % 20, number % 20, 25_000)
-        return _cache.get(number % 20) in (None, number % 20)
+        store.put(number % 20, number % 20, 25_000)
+        return store.get(number % 20) in (None, number % 20)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(use, range(2000)))
@@ -77,7 +77,7 @@ def test_threads_keep_the_bound(small_cache):
 
 def test_the_bound_comes_from_the_environment(monkeypatch):
     monkeypatch.setenv("SKLEARN_DEEPKERNEL_CACHE_MB", "3")
-    assert _cache._capacity() == 3 * 2**20
+    assert store._capacity() == 3 * 2**20
     monkeypatch.setenv("SKLEARN_DEEPKERNEL_CACHE_MB", "1GB")
     with pytest.raises(ValueError, match="whole number of megabytes"):
-        _cache._capacity()
+        store._capacity()

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from .. import _memory
-from .._checks import check_count
 from .._network.tables import PLAIN, Batch
+from .._support import memory
+from .._support.checks import check_count
 
 
 def mlp(sample: Batch, hidden_layer_sizes: Any, n_outputs: int) -> nn.Sequential:
@@ -25,7 +25,7 @@ def mlp(sample: Batch, hidden_layer_sizes: Any, n_outputs: int) -> nn.Sequential
     shapes = list(itertools.pairwise([rows[0].numel(), *map(int, sizes), n_outputs]))
     n_weights = sum(map(math.prod, shapes))
     what = f"A network of {n_weights:,} weights"
-    _memory.require(n_weights * dtype.itemsize, what, "Lower hidden_layer_sizes.")
+    memory.require(n_weights * dtype.itemsize, what, "Lower hidden_layer_sizes.")
     layers: list[nn.Module] = [nn.Flatten()] if rows.ndim > 2 else []
     for shape in shapes:
         layers += [nn.Linear(*shape, dtype=dtype, device="cpu"), nn.ReLU()]

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._sampling import count_outputs
-from .._targets import Targets
+from .._support.targets import Targets
+from .sampling import count_outputs
 
 _EDGE = 1e-3
 _INVERSES = {

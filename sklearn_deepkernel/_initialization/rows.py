@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Generator
 
-from .._memory import blocks
 from .._network.sources import Source, join_labels
 from .._network.tables import Batch, Labels, Table
-from .._sampling import sample_size, shuffled
+from .._support.memory import blocks
+from .sampling import sample_size, shuffled
 
 
 class Sample:

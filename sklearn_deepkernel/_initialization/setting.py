@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from .. import _memory
 from .._network import Survey
 from .._network.tracing import OUTPUT, Site
 from .._numerics.draws import uniform
@@ -14,11 +13,12 @@ from .._numerics.fitted_weights import fitted_weights
 from .._numerics.goals import Goal
 from .._numerics.landmark_weights import sampled_weights
 from .._numerics.readout import centroid_readout, ridge_readout
-from .._sampling import count_outputs, goal_of, require_fitting_memory, sample_size
-from .._targets import Targets
+from .._support import memory
+from .._support.targets import Targets
 from .outputs import before_activation, output_columns, spread_over_outputs
 from .responses import response_for
 from .rows import Sample
+from .sampling import count_outputs, goal_of, require_fitting_memory, sample_size
 from .selection import BATCH_NORMS, choose_layers, with_batch_norms
 from .taps import Tap, own_feeder
 from .wiring import trace_wiring
@@ -49,7 +49,7 @@ class Initialization:
         survey.require_full_pass()
         self.survey, self._sample, self._targets = survey, sample, targets
         self._recipe, self._generator = recipe, generator
-        self.batch_rows = min(_memory.block_rows(survey.largest_row_bytes()), _MOST_BATCH_ROWS)
+        self.batch_rows = min(memory.block_rows(survey.largest_row_bytes()), _MOST_BATCH_ROWS)
         self.wirings = trace_wiring(survey)
         self.chosen, self.skipped = choose_layers(survey, self.wirings, recipe.layers)
         self.steps = with_batch_norms(survey, self.chosen, self.skipped)
@@ -133,7 +133,7 @@ class Initialization:
         """Return the vectors that enter a layer, each with the target of its row."""
         layer, tap, (n_rows, each) = self._layer(name), self.tap(name), self._extent(name)
         dtype = torch.promote_types(layer.weight.dtype, torch.float32)
-        vectors = _memory.empty((n_rows, each, _fan_in(layer)), dtype, layer.weight.device)
+        vectors = memory.empty((n_rows, each, _fan_in(layer)), dtype, layer.weight.device)
         feeder = own_feeder(self.survey.module, self.survey.feeder.casts)
         draws = uniform(n_rows, each, like=vectors, generator=self._generator)
         for block, batch in self._sample.batches(n_rows, self.batch_rows):

@@ -4,7 +4,6 @@ In fit, a network is unwrapped and copied (`snapshots`), and tried on two rows (
 make a plan (`plans`). A `Reader` then follows that plan over the batches of X (`sources`).
 """
 
-from .arrays import to_numpy, to_tensor
 from .copies import eval_copy
 from .feeding import Feeder
 from .listing import list_layers
@@ -43,7 +42,5 @@ __all__ = [
     "resolve_device",
     "resolve_dtype",
     "select_modules",
-    "to_numpy",
-    "to_tensor",
     "unwrap",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._memory import CPU
+from .._support.memory import CPU
 from .tables import PLAIN, Batch
 
 Casts = dict[str, str]

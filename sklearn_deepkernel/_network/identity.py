@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._cache import fingerprint
+from .._support.store import fingerprint
 from .unwrapping import bare
 
 # Their code is taken to be constant and to depend on its arguments alone. All other code is

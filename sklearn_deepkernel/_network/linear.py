@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._numerics.products import inner
+from .._support.products import inner
 
 # Weights below which rerouting a call costs more than it can save.
 _LARGE_LAYER = 2**16

@@ -11,8 +11,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from .. import _memory
-from .arrays import to_numpy
+from .._support import memory
+from .._support.arrays import to_numpy
 from .copies import eval_copy
 from .feeding import device_of
 from .names import as_requests, is_glob
@@ -139,7 +139,7 @@ class NetworkMixin(NetworkParameters):
             transformers, module = unwrap(self.network)
             self._transformers = copy.deepcopy(transformers)
             if device is None and device_of(module).type == "mps":  # It has no float64.
-                device = _memory.CPU
+                device = memory.CPU
             self.module_, content = snapshot(module, device, retain=self.cache)
             return content if self.cache else None
         return None
@@ -170,10 +170,10 @@ class NetworkMixin(NetworkParameters):
         plan = self._plan | {"layers": {layer: self._plan["layers"][layer]}}
         device, width = self._compute_device(), self._widths[layer]
         if self.module_ is None and (X := as_it_is(source, plan, None, keep_sparse)) is not None:
-            size = _memory.block_rows(width * plan["dtype"].itemsize)
+            size = memory.block_rows(width * plan["dtype"].itemsize)
             if not isinstance(X, Tensor):
                 return iter([(X, None)])
-            return ((X[rows].to(device), None) for rows in _memory.blocks(len(X), size))
+            return ((X[rows].to(device), None) for rows in memory.blocks(len(X), size))
         reuse = self.cache and not self.train_network and self.module_ is not None
         worthwhile = (source.n_rows or 0) >= FEWEST_ROWS_TO_CACHE
         content = content_of(self.module_) if reuse and worthwhile else None
@@ -185,7 +185,7 @@ class NetworkMixin(NetworkParameters):
         return count_rows(X)
 
     def _compute_device(self) -> torch.device:
-        asked = resolve_device(self.device) or _memory.CPU
+        asked = resolve_device(self.device) or memory.CPU
         return asked if self.module_ is None else device_of(self.module_, asked)
 
 
@@ -202,7 +202,7 @@ def _check_not_shuffled(y: Any, carried: np.ndarray) -> None:
     comparable = given.shape == carried.shape and {given.dtype.kind, carried.dtype.kind} <= set(
         "iuf"
     )
-    if comparable and (given != carried).any() and np.array_equal(*map(np.sort, (given, carried))):
+    if comparable and (given != carried).any() and (np.sort(given) == np.sort(carried)).all():
         raise ValueError(
             "X yields the labels of y in another order, so it seems to shuffle its rows. Leave y "
             "out to use the labels that X yields; to test permuted labels, let X yield none."

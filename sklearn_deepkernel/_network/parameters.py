@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.base import BaseEstimator, clone
 
-from .._checks import check_count, check_flag
+from .._support.checks import check_count, check_flag
 from .pooling import check_pooling
 from .templates import check_template, clone_template
 from .unwrapping import ends_in_skorch_net, portable

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _cache, _memory
-from .._progress import progress
+from .._support import memory, store
+from .._support.progress import progress
 from .copies import replica
 from .plans import Plan, plan_layers
 from .reader import Reader, check_finite
@@ -33,11 +33,11 @@ def cached_plan(
     """Return the plan for these layers. `content` is the module's hash, or None for no reuse."""
     if content is None or callable(pooling):
         return plan_layers(replica(module), sample, layers, pooling, dtype)
-    key = ("plan", content, _cache.fingerprint(list(sample.items()), layers, pooling, dtype))
-    plan = _cache.get(key)
+    key = ("plan", content, store.fingerprint(list(sample.items()), layers, pooling, dtype))
+    plan = store.get(key)
     if plan is None:
         plan = plan_layers(replica(module), sample, layers, pooling, dtype)
-        _cache.put(key, plan, _PLAN_BYTES * len(plan["layers"]))
+        store.put(key, plan, _PLAN_BYTES * len(plan["layers"]))
     return plan
 
 
@@ -61,14 +61,14 @@ class Pass:
 
     def blocks(self, layer: str, width: int) -> Iterator[tuple[Tensor, Labels]]:
         """Yield consecutive blocks of one layer, which must have the width given."""
-        size = _memory.block_rows(width * self._reader.plan["dtype"].itemsize)
+        size = memory.block_rows(width * self._reader.plan["dtype"].itemsize)
         keys = self._keys()
         parts = self._batches() if keys is None else iter([self._whole(keys)])
         held: list[Tensor] = []
         held_labels: list[Labels] = []
         for block, labels in parts:
             _check_width(layer, block[layer].shape[1], width)
-            for rows in _memory.blocks(len(block[layer]), size):
+            for rows in memory.blocks(len(block[layer]), size):
                 part = block[layer][rows]
                 if held and sum(map(len, held)) + len(part) > size:
                     yield self._finished(layer, held, held_labels, checked=keys is not None)
@@ -88,7 +88,7 @@ class Pass:
     def _whole(self, keys: dict[str, Any] | None) -> tuple[Block, Labels]:
         source = self._source
         if keys is not None and isinstance(source, Table):
-            found = {name: _cache.get(key) for name, key in keys.items()}
+            found = {name: store.get(key) for name, key in keys.items()}
             if all(rows is not None for rows in found.values()):
                 return found, source.labels
         labels: list[Labels] = []
@@ -103,7 +103,7 @@ class Pass:
         activations = collect(blocks(), source.n_rows, exact=isinstance(source, Table))
         check_finite(activations)
         for name, key in (keys or {}).items():
-            _cache.put(key, activations[name], activations[name].nbytes)
+            store.put(key, activations[name], activations[name].nbytes)
         return activations, join_labels(labels)
 
     def _batches(self) -> Iterator[tuple[Block, Labels]]:
@@ -127,12 +127,12 @@ class Pass:
         # The result on two rows guards against what the hash cannot see, such as a patched torch.
         guard = self._reader.read(source.sample())
         n_bytes = sum(rows.nbytes for rows in guard.values()) * source.n_rows // 2
-        if not (_cache.fits(n_bytes) and _memory.fits(n_bytes, device)):
+        if not (store.fits(n_bytes) and memory.fits(n_bytes, device)):
             return None
         casts = list(plan["casts"].items())
-        data = _cache.fingerprint(source.content(), casts, plan["end"], self._batch_size)
+        data = store.fingerprint(source.content(), casts, plan["end"], self._batch_size)
         return {
-            name: ("activations", self._content, data, recipes[name], _cache.fingerprint(rows))
+            name: ("activations", self._content, data, recipes[name], store.fingerprint(rows))
             for name, rows in guard.items()
         }
 

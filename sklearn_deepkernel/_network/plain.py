@@ -8,8 +8,8 @@ import torch
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from .. import _memory
-from .arrays import to_numpy, to_tensor
+from .._support import memory
+from .._support.arrays import to_numpy, to_tensor
 from .plans import Plan
 from .reader import check_finite
 from .sources import Source, is_array_like
@@ -64,10 +64,10 @@ def as_it_is(source: Source, plan: Plan, device: torch.device | None, keep_spars
         wanted = np.float64 if dtype == torch.float64 else np.float32
         return X.astype(wanted, copy=False) if keep_sparse else None
     clean = X.flags.c_contiguous and X.dtype.name == str(dtype).removeprefix("torch.")
-    if not (clean or _memory.fits(X.size * dtype.itemsize)):
+    if not (clean or memory.fits(X.size * dtype.itemsize)):
         return None
     matrix = to_tensor(X).to(dtype).contiguous().view(len(X), -1)
     if X.dtype.itemsize > dtype.itemsize:
         check_finite({"input": matrix})
-    moves = device is not None and device.type != "cpu" and _memory.fits(matrix.nbytes, device)
+    moves = device is not None and device.type != "cpu" and memory.fits(matrix.nbytes, device)
     return matrix.to(device) if moves else matrix

@@ -7,8 +7,8 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from .._checks import check_choice
-from .arrays import to_tensor
+from .._support.arrays import to_tensor
+from .._support.checks import check_choice
 from .axes import Axes
 
 WIDEST = 8192

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._cache import fingerprint
-from .._memory import CPU
+from .._support.memory import CPU
+from .._support.store import fingerprint
 
 # The generators are global, so only one thread at a time may borrow them.
 _lock = threading.RLock()

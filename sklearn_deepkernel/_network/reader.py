@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._memory import block_rows
+from .._support.memory import block_rows
 from .copies import replica
 from .feeding import Feeder, all_finite, float_dtype
 from .linear import speed_up_linear_layers

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _cache
+from .._support import store
 from .copies import eval_copy
 from .identity import identify
 
@@ -40,7 +40,7 @@ def snapshot(
     if retain:
         n_bytes = sum(tensor.nbytes for tensor in (*shared.parameters(), *shared.buffers()))
         # One entry for each module of the user's, so that its older weights are let go.
-        _cache.put(("snapshot", id(module)), weakref.WeakKeyDictionary({module: shared}), n_bytes)
+        store.put(("snapshot", id(module)), weakref.WeakKeyDictionary({module: shared}), n_bytes)
     return shared, content
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .arrays import to_numpy, to_tensor
+from .._support import memory
+from .._support.arrays import to_numpy, to_tensor
 
 Block = dict[str, Tensor]
 
@@ -23,13 +23,13 @@ def collect(blocks: Iterable[Block], n_rows: int | None, *, exact: bool) -> Bloc
     some = next(iter(first.values()))
     row_bytes = sum(rows.nbytes for rows in first.values()) // len(some)
     blocks = chain([first], rest)
-    if n_rows is not None and not _memory.fits(n_rows * row_bytes, some.device):
+    if n_rows is not None and not memory.fits(n_rows * row_bytes, some.device):
         _require_disk(n_rows * row_bytes)
         return _on_disk(blocks)
     if n_rows is not None and exact:
         return first if len(some) == n_rows else _in_memory(blocks, first, n_rows)
     held, n_held = [], 0
-    budget = _memory.budget(some.device)
+    budget = memory.budget(some.device)
     for block in blocks:
         held.append(block)
         n_held += len(next(iter(block.values())))
@@ -47,7 +47,7 @@ def _drained(blocks: list[Block]) -> Iterator[Block]:
 
 def _in_memory(blocks: Iterable[Block], like: Block, n_rows: int) -> Block:
     stacked = {
-        name: _memory.empty((n_rows, rows.shape[1]), rows.dtype, rows.device)
+        name: memory.empty((n_rows, rows.shape[1]), rows.dtype, rows.device)
         for name, rows in like.items()
     }
     start = 0

@@ -8,8 +8,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .._memory import blocks
-from .arrays import to_numpy, to_tensor
+from .._support.arrays import to_numpy, to_tensor
+from .._support.memory import blocks
 
 Batch = dict[str, Tensor]
 """A network's inputs for some rows, by name. The tensors may be the user's own memory."""

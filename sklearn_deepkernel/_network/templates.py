@@ -12,10 +12,10 @@ from sklearn.utils import _safe_indexing, check_random_state
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import Tensor, nn
 
-from .._cache import fingerprint
-from .._memory import CPU
-from .._targets import check_targets, encode
-from .arrays import to_numpy
+from .._support.arrays import to_numpy
+from .._support.memory import CPU
+from .._support.store import fingerprint
+from .._support.targets import check_targets, encode
 from .copies import eval_copy
 from .feeding import float_dtype
 from .plans import find_sites

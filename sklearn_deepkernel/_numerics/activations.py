@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .products import inner
+from .._support.products import inner
 
 
 class Activation(NamedTuple):

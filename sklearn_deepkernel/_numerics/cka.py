@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _memory
+from .._support import memory
+from .._support.products import inner
 from .distances import (
     Points,
     Ruler,
@@ -22,7 +23,6 @@ from .distances import (
     tile_edge,
 )
 from .gaussian import Gaussian
-from .products import inner
 
 # Below this share of a kernel's size, what centring leaves of it is rounding error.
 _NOTHING_LEFT = 1e-11
@@ -97,7 +97,7 @@ def linear_sums(layers: Sequence[Tensor], device: torch.device) -> KernelSums:
     kernels = [_Kernel(rows, rough_ruler(sample_rows(rows, device))) for rows in layers]
     width = sum(rows.shape[1] for rows in layers)
     # Pairs of columns take float64 throughout, and cannot skip a triangle.
-    if 4 * width < len(layers[0]) and _memory.fits(8 * width**2, device):
+    if 4 * width < len(layers[0]) and memory.fits(8 * width**2, device):
         return _sum_over_pairs_of_columns(kernels, device)
     return _sum_over_pairs_of_rows(kernels, device)
 
@@ -114,12 +114,12 @@ def _sum_over_pairs_of_rows(kernels: Sequence[_Kernel], device: torch.device) ->
     count, n = sums.row_sums.shape
     width = sum(kernel.rows.shape[1] for kernel in kernels)
     # A stack of tiles may take one block of memory, and a tile's rows in all layers four.
-    stackable = math.isqrt(_memory.block_rows(8 * count))
-    edge = min(n, tile_edge(), stackable, _memory.block_rows(2 * width))
-    buffer = _memory.empty((count * edge**2,), torch.float64, device)
-    for rows in _memory.blocks(n, edge):
+    stackable = math.isqrt(memory.block_rows(8 * count))
+    edge = min(n, tile_edge(), stackable, memory.block_rows(2 * width))
+    buffer = memory.empty((count * edge**2,), torch.float64, device)
+    for rows in memory.blocks(n, edge):
         points = [kernel.place(rows) for kernel in kernels]
-        for columns in _memory.blocks(rows.stop, edge):
+        for columns in memory.blocks(rows.stop, edge):
             shape = (count, rows.stop - rows.start, columns.stop - columns.start)
             stack = buffer[: math.prod(shape)].view(shape)
             for tile, kernel, a in zip(stack, kernels, points, strict=True):
@@ -140,7 +140,7 @@ def _sum_over_pairs_of_columns(kernels: Sequence[_Kernel], device: torch.device)
     sums = _zeros(kernels, device)
     ends = list(accumulate((kernel.rows.shape[1] for kernel in kernels), initial=0))
     spans = [slice(start, stop) for start, stop in pairwise(ends)]
-    blocks = list(_memory.blocks(len(kernels[0].rows), _memory.block_rows(8 * ends[-1])))
+    blocks = list(memory.blocks(len(kernels[0].rows), memory.block_rows(8 * ends[-1])))
 
     def side_by_side(rows: slice) -> Tensor:
         return torch.cat([kernel.place(rows).coordinates for kernel in kernels], dim=1).double()

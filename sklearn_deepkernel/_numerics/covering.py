@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _memory
+from .._support import memory
 from .distances import Points, Ruler, tile_edge
 from .gaussian import Gaussian
 
@@ -37,7 +37,7 @@ def covering_landmarks(
         if n_new == 0:
             break
         seeds = pool.take((clocks / unexplained).topk(n_new, largest=False).indices)
-        for block in _memory.blocks(size, 4 * tile_edge()):
+        for block in memory.blocks(size, 4 * tile_edge()):
             gap, seed = ruler.squared_distances(pool.take(block), seeds).min(dim=1)
             nearest[block] = torch.where(gap < gaps[block], seed + n_seeds, nearest[block])
             gaps[block] = torch.minimum(gap, gaps[block])

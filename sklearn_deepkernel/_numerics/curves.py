@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .. import _memory
+from .._support import memory
 from .probes import Probe, Problems
 
 # Standard errors by which a gain must show. It is more than two since the best of many is taken.
@@ -88,7 +88,7 @@ def _cross_validate(
     problem_bytes = features.itemsize * max(n, n_features**2) * (n_features + probe.n_outputs)
     jobs = list(itertools.product(range(n_bases), trial.folds))
     basis_of = torch.arange(len(jobs), device=features.device) // len(trial.folds)
-    for batch in _memory.blocks(len(jobs), _memory.block_rows(problem_bytes // 2)):
+    for batch in memory.blocks(len(jobs), memory.block_rows(problem_bytes // 2)):
         bases = basis_of[batch]
         train, _, _ = _gather(features, bases, [fold[0] for _, fold in jobs[batch]], trial)
         test, rows, real = _gather(features, bases, [fold[1] for _, fold in jobs[batch]], trial)

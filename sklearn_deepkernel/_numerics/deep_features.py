@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from .. import _memory
+from .._support import memory
 from .activations import Activation
 from .distances import distance_quantiles
 from .draws import orthogonal_gaussian, uniform
@@ -113,7 +113,7 @@ def _features_at(activation: Activation, gain: float, u: Tensor) -> Tensor:
 
 def _activate(rows: Tensor, level: Level, activation: Activation) -> Tensor:
     shape = len(rows), len(level.weight) * activation.columns_per_unit
-    out = _memory.empty(shape, rows.dtype, rows.device)
+    out = memory.empty(shape, rows.dtype, rows.device)
     return activation.features(level.pre_activations(rows), out)
 
 
@@ -126,9 +126,9 @@ def write_features(
     step = len(rows)
     if rows.is_cpu and not rows.is_sparse:  # A part stays in the cache through all the levels.
         step = min(step, max(_CACHED_BYTES // (max(widths) * out.itemsize), 256))
-    buffers = {width: _memory.empty((step, width), rows.dtype, rows.device) for width in widths}
+    buffers = {width: memory.empty((step, width), rows.dtype, rows.device) for width in widths}
     scale = math.sqrt(activation.columns_per_unit / widths[-1])
-    for part in _memory.blocks(len(rows), step):
+    for part in memory.blocks(len(rows), step):
         features = rows if step == len(rows) else rows[part]
         for level, width in zip(levels, widths, strict=True):
             u = level.pre_activations(features)

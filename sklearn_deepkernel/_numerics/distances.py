@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .products import inner
+from .._support import memory
+from .._support.products import inner
 
 SAMPLE_ROWS = 1024
 # The error allowed in a kernel's exponent before distances are taken more carefully.
@@ -48,7 +48,7 @@ class Ruler(NamedTuple):
 
     def place(self, rows: Tensor) -> Points:
         """Copy rows into this frame."""
-        coordinates = _memory.empty(rows.shape, self.origin.dtype, self.origin.device)
+        coordinates = memory.empty(rows.shape, self.origin.dtype, self.origin.device)
         # A row this far out is far from everything, and its square is still finite.
         far = math.sqrt(torch.finfo(self.origin.dtype).max) / 2**16
         torch.sub(rows.to(self.origin), self.origin, out=coordinates)
@@ -62,7 +62,7 @@ class Ruler(NamedTuple):
         squared = torch.sub(a.squared_norms[:, None], products, alpha=2, out=products)
         if self.refine:
             close = squared <= 1e-6 * a.squared_norms[:, None]
-            for pairs in close.nonzero().split(_memory.block_rows(8 * len(self.origin))):
+            for pairs in close.nonzero().split(memory.block_rows(8 * len(self.origin))):
                 i, j = pairs.T
                 squared[i, j] = (a.coordinates[i] - b.coordinates[j]).square_().sum(dim=1)
         return squared if out is None else out.copy_(squared)
@@ -77,7 +77,7 @@ def sample_rows(rows: Tensor, device: torch.device, size: int = SAMPLE_ROWS) -> 
         chosen = np.sort(np.random.default_rng(0).choice(len(rows), size, replace=False))
         like = (size, rows.shape[1]), rows.dtype, rows.device
         indices = torch.from_numpy(chosen).to(rows.device)
-        rows = torch.index_select(rows, 0, indices, out=_memory.empty(*like))
+        rows = torch.index_select(rows, 0, indices, out=memory.empty(*like))
     return rows.to(device)
 
 
@@ -110,7 +110,7 @@ def ruler_for(sample: Tensor, narrowest: float) -> Ruler:
 def tile_edge() -> int:
     """Return the side of the square tiles that a kernel matrix is worked through."""
     # Beyond 1,024 a tile leaves the processor's cache.
-    return min(1024, math.isqrt(_memory.block_rows(8)))
+    return min(1024, math.isqrt(memory.block_rows(8)))
 
 
 def tiles(a: Points, b: Points) -> Iterator[tuple[slice, slice]]:
@@ -118,10 +118,10 @@ def tiles(a: Points, b: Points) -> Iterator[tuple[slice, slice]]:
     edge = tile_edge() * (8 if a.coordinates.is_cuda else 1)
     if a is b:  # Tiles on the diagonal are half waste, so they must be a small share.
         edge = min(edge, max(256, a.count // 512 * 128))
-    for rows in _memory.blocks(a.count, edge):
+    for rows in memory.blocks(a.count, edge):
         stop = rows.stop if a is b else b.count
         # Few rows get long tiles, or the loop would cost more than the arithmetic.
-        for columns in _memory.blocks(stop, edge * max(1, edge // a.count)):
+        for columns in memory.blocks(stop, edge * max(1, edge // a.count)):
             yield rows, columns
 
 
@@ -140,7 +140,7 @@ def distance_matrix(
     ruler: Ruler, a: Points, b: Points, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
     """Return all the squared distances between a and b, mirroring one triangle if a is b."""
-    matrix = _memory.empty((a.count, b.count), dtype, ruler.origin.device) if out is None else out
+    matrix = memory.empty((a.count, b.count), dtype, ruler.origin.device) if out is None else out
     for rows, columns in tiles(a, b):
         tile = distance_tile(ruler, a, b, rows, columns, out=matrix[rows, columns])
         if a is b and rows != columns:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _memory
-from .products import applied, inner, product
+from .._support import memory
+from .._support.products import applied, inner, product
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
 """Each eigenpair returned has |Ku - λu| below this share of λ, or is at the rounding error."""
@@ -90,7 +90,7 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
             like.new_empty((rows, columns)).uniform_(-1, 1, generator=generator).div_(columns**0.5)
         )
 
-    basis, images = _memory.empty((2, capacity, operator.size), like.dtype, like.device)
+    basis, images = memory.empty((2, capacity, operator.size), like.dtype, like.device)
     projected = like.new_zeros((capacity, capacity), dtype=torch.float64)
     # What randomness remains beside a guess finds the eigenvectors that it has no part of.
     remainder = (

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .. import _memory
+from .._support import memory
+from .._support.products import applied, inner, product
 from . import eigen
 from .distances import Points, Ruler, distance_matrix
 from .gaussian import Gaussian, kernel_tiles
-from .products import applied, inner, product
 from .spectrum import Projection, Spectrum, Summary, Width, signs, within_rank
 
 
@@ -115,10 +115,10 @@ def _matrices(
     """Yield each kernel's matrix, valid until the next, keeping as much as the budget allows."""
     n, device = points.count, ruler.origin.device
     n_bytes = n * n * dtype.itemsize
-    if distances is None and len(kernels) > 1 and _memory.fits(2 * n_bytes, device):
+    if distances is None and len(kernels) > 1 and memory.fits(2 * n_bytes, device):
         distances = distance_matrix(ruler, points, points, dtype)
-    stored = must_store or distances is not None or _memory.fits(n_bytes, device)
-    entries = _memory.empty((n, n), dtype, device) if stored else None
+    stored = must_store or distances is not None or memory.fits(n_bytes, device)
+    entries = memory.empty((n, n), dtype, device) if stored else None
     for kernel in kernels:
         if entries is None:
             yield _RecomputedMatrix(kernel, ruler, points, dtype)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._support.products import inner
 from .eigen import matrix_eigenpairs
-from .products import inner
 from .spectrum import within_rank
 
 

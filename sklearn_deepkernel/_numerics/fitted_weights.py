@@ -11,10 +11,10 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor
 
-from .._memory import blocks, empty
+from .._support.memory import blocks, empty
+from .._support.products import inner
 from .draws import gaussian, uniform
 from .goals import Goal
-from .products import inner
 from .ridge import Ridge, extend_moments, narrowed, reciprocal
 
 _PRINCIPAL_AXES = 80

@@ -3,9 +3,9 @@
 import torch
 from torch import Generator, Tensor
 
+from .._support.products import inner
 from .draws import orthogonal_gaussian
 from .goals import Goal
-from .products import inner
 from .ridge import affine, reciprocal
 
 _TARGET_RANGES = 10

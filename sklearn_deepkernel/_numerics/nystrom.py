@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import _memory
+from .._support import memory
+from .._support.products import inner, product
 from . import eigen
 from .covering import covering_landmarks
 from .distances import Points, Ruler, distance_matrix, tile_edge
 from .gaussian import Gaussian
-from .products import inner, product
 from .spectrum import Projection, Spectrum, Summary, Width, signs, within_rank
 
 TOLERANCE = 0.05
@@ -90,14 +90,14 @@ class _Stream:
         self.checked_rows = torch.from_numpy(rng.choice(n, min(n, _CHECKED_ROWS), replace=False))
         self.checked = ruler.place(rows[self.checked_rows])
         widest = max(landmarks.count, rows.shape[1]) * origin.itemsize
-        self.size = min(2 * tile_edge() * (8 if origin.is_cuda else 1), _memory.block_rows(widest))
-        keep = _memory.fits(2 * n * landmarks.count * origin.itemsize, origin.device)
+        self.size = min(2 * tile_edge() * (8 if origin.is_cuda else 1), memory.block_rows(widest))
+        keep = memory.fits(2 * n * landmarks.count * origin.itemsize, origin.device)
         self.kept = (
-            _memory.empty((n, landmarks.count), origin.dtype, origin.device) if keep else None
+            memory.empty((n, landmarks.count), origin.dtype, origin.device) if keep else None
         )
 
     def first_pass(self) -> Iterator[tuple[slice, Tensor]]:
-        for block in _memory.blocks(len(self.rows), self.size):
+        for block in memory.blocks(len(self.rows), self.size):
             points, out = self.ruler.place(self.rows[block]), None
             if self.kept is not None:
                 out = self.kept[block]
@@ -106,7 +106,7 @@ class _Stream:
     def second_pass(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Also yield the squared distances to the rows on which the result is checked."""
         ruler = self.ruler
-        for block in _memory.blocks(len(self.rows), self.size):
+        for block in memory.blocks(len(self.rows), self.size):
             points = ruler.place(self.rows[block])
             if self.kept is None:
                 to_landmarks = ruler.squared_distances(points, self.landmarks)
@@ -124,13 +124,13 @@ class _Moments:
         # Nearly the mean of c. Taking it off first keeps the products from cancelling.
         self.shift = kernel(ruler.squared_distances(stream.landmarks, stream.checked)).mean(dim=1)
         self.total = self.shift.new_zeros(m, dtype=torch.float64)
-        self.gram = _memory.empty((m, m), torch.float64, self.total.device).zero_()
+        self.gram = memory.empty((m, m), torch.float64, self.total.device).zero_()
         self.with_labels = self.total.new_zeros((m, 0 if labels is None else labels.shape[1]))
 
     def add(self, block: slice, squared_distances: Tensor) -> None:
         c = self.kernel(squared_distances).sub_(self.shift).T.contiguous()
         self.total += c.sum(dim=1)
-        for part in _memory.blocks(len(c), 256):  # The lower triangle is enough.
+        for part in memory.blocks(len(c), 256):  # The lower triangle is enough.
             self.gram[part.start :, part] += inner(c[part.start :], c[part])
         if self.labels is not None:
             self.with_labels += product(c, self.labels[block].to(c))
@@ -179,7 +179,7 @@ def _decompose(sums: _Moments, stream: _Stream, k: int, center: bool) -> Spectru
     if sums.labels is not None:
         squared_norm = float(torch.linalg.matrix_norm(centred)) ** 2 * bool(kept.any())
         summary = Summary.of(trace, squared_norm, float(with_labels.square().sum()), sums.labels)
-    vectors = _memory.empty((n, k), stream.rows.dtype, like.device)
+    vectors = memory.empty((n, k), stream.rows.dtype, like.device)
     return Spectrum(
         values.to(vectors.dtype), vectors, projection, stream.landmarks, overlooked, summary
     )

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._support.products import inner
 from .goals import Goal
-from .products import inner
 from .ridge import Ridge, narrowed, reciprocal
 
 _STEPS = 12

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._memory import blocks, empty
+from .._support.memory import blocks, empty
+from .._support.products import inner
 from .goals import Goal
-from .products import inner
 
 _MAX_DIMENSIONS = 2048
 _MAX_BASIS_ENTRIES = 2**26

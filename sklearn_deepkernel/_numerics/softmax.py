@@ -13,9 +13,9 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from .. import _memory
+from .._support import memory
+from .._support.products import products_are_rounded
 from .probes import Model, Problems
-from .products import products_are_rounded
 
 # A fit ends when its next step promises less than this share of the objective.
 _TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-9}
@@ -77,7 +77,7 @@ class _Objective(NamedTuple):
     def at(self, W: Tensor) -> _Point:
         gradient = self.penalty * W
         value = (gradient * W).sum(dim=(1, 2)) / 2
-        for rows in _memory.blocks(self.Z.shape[2], max(256, _CACHED_SCORES // W[..., 0].numel())):
+        for rows in memory.blocks(self.Z.shape[2], max(256, _CACHED_SCORES // W[..., 0].numel())):
             Z, labels, weights = self.Z[..., rows], self.labels[..., rows], self.weights[..., rows]
             odds, own = self._odds(W, Z, labels)
             total = odds.sum(dim=1, keepdim=True)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._support.products import inner
 from .distances import Points, Ruler
 from .gaussian import Gaussian, kernel_tiles
-from .products import inner
 
 
 class Width(NamedTuple):

@@ -8,7 +8,8 @@ from sklearn.datasets import make_classification
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import KernelCenterer
 
-from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA, _decomposition
+from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
+from sklearn_deepkernel._analysis import decomposition
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +69,8 @@ def test_small_eigenvalues_of_low_dimensional_float32_rows_are_accurate():
 
 @pytest.fixture
 def low_limits(monkeypatch):
-    monkeypatch.setattr(_decomposition, "_EXACT_ROWS", 100)
-    monkeypatch.setattr(_decomposition.nystrom, "landmark_counts", lambda n, k: [64, 256])
+    monkeypatch.setattr(decomposition, "_EXACT_ROWS", 100)
+    monkeypatch.setattr(decomposition.nystrom, "landmark_counts", lambda n, k: [64, 256])
 
 
 @pytest.mark.usefixtures("low_limits")
@@ -78,7 +79,7 @@ def test_auto_approximates_unless_a_narrow_kernel_defeats_the_landmarks(data, mo
     assert LayerKernelPCA(n_components=3).fit(X).solver_ == "nystrom"
     narrow = LayerKernelPCA(n_components=3, sigma=1.5).fit(X)
     assert narrow.solver_ == "exact"
-    monkeypatch.setattr(_decomposition, "_FALLBACK_ROWS", 1000)
+    monkeypatch.setattr(decomposition, "_FALLBACK_ROWS", 1000)
     with pytest.raises(ValueError, match=r"too narrow.*Raise sigma"):
         narrow.fit(X)
 

@@ -22,8 +22,8 @@ from sklearn_deepkernel import (
     KernelRelevantDimension,
     LayerKernelPCA,
     SupervisedKernelInit,
-    _memory,
 )
+from sklearn_deepkernel._support import memory
 
 
 @pytest.mark.parametrize("solver", ["exact", "nystrom"])
@@ -76,7 +76,7 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, line, f
     ]:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    assert list(_memory._left_in_cgroups(tmp_path)) == [600]
+    assert list(memory._left_in_cgroups(tmp_path)) == [600]
 
 
 def test_a_dask_cluster_gives_the_results_of_a_local_run(digits, digits_net):

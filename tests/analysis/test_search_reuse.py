@@ -13,7 +13,8 @@ from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
 
-from sklearn_deepkernel import LayerKernelPCA, _decomposition, clear_cache
+from sklearn_deepkernel import LayerKernelPCA, clear_cache
+from sklearn_deepkernel._analysis import decomposition
 from sklearn_deepkernel._numerics import exact, nystrom
 
 
@@ -29,7 +30,7 @@ def scores(X, y, dims, **parameters):
 
 
 def test_a_search_takes_distances_once_a_fold_and_few_decompositions(digits):
-    with spy(_decomposition, "distance_matrix") as distances, spy(exact, "exact_spectra") as solves:
+    with spy(decomposition, "distance_matrix") as distances, spy(exact, "exact_spectra") as solves:
         rising = scores(*digits, [5, 10, 20, 40])
     assert distances.call_count == 3
     assert solves.call_count <= 2 * 3 * 2

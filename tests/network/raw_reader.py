@@ -3,7 +3,8 @@
 import torch
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from sklearn_deepkernel._network import NetworkMixin, to_numpy
+from sklearn_deepkernel._network import NetworkMixin
+from sklearn_deepkernel._support.arrays import to_numpy
 
 
 class RawReader(NetworkMixin, TransformerMixin, BaseEstimator):

@@ -12,9 +12,9 @@ from sklearn.base import clone
 from torch import nn
 from torch.utils.data import DataLoader
 
-from sklearn_deepkernel._cache import clear_cache
 from sklearn_deepkernel._network.identity import identify
 from sklearn_deepkernel._network.reader import Reader
+from sklearn_deepkernel._support.store import clear_cache
 
 CEILING = 50.0
 settings = types.ModuleType("settings")

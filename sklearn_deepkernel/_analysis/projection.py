@@ -7,20 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _cache
-from ._decomposition import Decomposition
-from ._network import to_numpy, to_tensor
-from ._numerics.distances import Points, Ruler, distance_matrix
-from ._numerics.gaussian import Gaussian
-from ._numerics.spectrum import Projection, Spectrum
-from ._reuse import is_small, remember
+from .._numerics.distances import Points, Ruler, distance_matrix
+from .._numerics.gaussian import Gaussian
+from .._numerics.spectrum import Projection, Spectrum
+from .._support import store
+from .._support.arrays import to_numpy, to_tensor
+from .._support.output import Output
+from .decomposition import Decomposition
+from .reuse import is_small, remember
 
 # Multiply-adds below which projecting again is quicker than hashing.
 _WORTH_REMEMBERING = 2**26
 
 
-def store(decomposition: Decomposition, spectrum: Spectrum, scales: np.ndarray) -> dict[str, Any]:
-    """Return the state that gives one column for each scale: a unit component times that scale."""
+def as_state(
+    decomposition: Decomposition, spectrum: Spectrum, scales: np.ndarray
+) -> dict[str, Any]:
+    """Return the state that gives a column for each scale: a unit component times that scale."""
     ruler, kernel, coefficients, offset = spectrum.projection
     anchors, key = decomposition.anchors(spectrum)
     return {
@@ -44,6 +47,17 @@ def scaled(components: Tensor, scales: np.ndarray) -> np.ndarray:
     out = np.zeros((len(components), len(scales)), dtype=scales.dtype)
     np.multiply(to_numpy(components[:, :k]), scales[:k], out=out[:, :k], casting="same_kind")
     return out
+
+
+def transform(
+    state: dict[str, Any], blocks: Iterable[tuple[Tensor, Any]], n_rows: int | None, *, cache: bool
+) -> np.ndarray:
+    """Return the components of all the blocks, of which `n_rows` is the total if it is known."""
+    scales = state["scales"]
+    output = Output(n_rows, len(scales), to_tensor(scales).dtype)
+    for components, _ in project(state, blocks, cache=cache):
+        output.next(len(components)).copy_(to_tensor(components))
+    return output.array()
 
 
 def project(
@@ -77,7 +91,7 @@ def _remembered(
 ) -> Tensor:
     """Project rows that a search will ask for again, at another σ or d."""
     ruler, dtype = projection.ruler, projection.coefficients.dtype
-    pair = _cache.fingerprint(anchors_key, ruler, rows, rows.device, dtype)
+    pair = store.fingerprint(anchors_key, ruler, rows, rows.device, dtype)
 
     def compute() -> Tensor:
         if not is_small(len(rows) * anchors.count * dtype.itemsize, rows.device):
@@ -87,4 +101,4 @@ def _remembered(
         )
         return projection.of_distances(distances)
 
-    return remember(_cache.fingerprint(pair, projection), compute)
+    return remember(store.fingerprint(pair, projection), compute)

@@ -9,12 +9,12 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from ._analysis import analyse_layers, best_choice, probe_bases
-from ._network import ends_in_skorch_net
-from ._numerics.curves import CurvePoint
-from ._numerics.feature_bases import ordered_basis, principal_basis
-from ._numerics.relevance import Relevance
-from ._study import log_grid
+from .._network import ends_in_skorch_net
+from .._numerics.curves import CurvePoint
+from .._numerics.feature_bases import ordered_basis, principal_basis
+from .._numerics.relevance import Relevance
+from .layers import analyse_layers, best_choice, probe_bases
+from .study import log_grid
 
 METRICS = ("error", "area", "dimension")
 

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from ._analysis import Choice, LayerAnalysis
-from ._network import to_numpy
-from ._numerics.spectrum import Summary
-from ._study import Study
+from .._numerics.spectrum import Summary
+from .._support.arrays import to_numpy
+from .layers import Choice, LayerAnalysis
+from .study import Study
 
 _BY_D = {
     "sigma": "sigmas_",

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import _cache, _memory
+from .._support import memory, store
 
 T = TypeVar("T")
 
@@ -19,18 +19,18 @@ def remember(key: Hashable | None, compute: Callable[[], T]) -> T:
 
 
 def recall(key: Hashable | None) -> Any:
-    return None if key is None else _cache.get(key)
+    return None if key is None else store.get(key)
 
 
 def keep(key: Hashable | None, value: T) -> T:
     if key is not None:
-        _cache.put(key, value, _size(value))
+        store.put(key, value, _size(value))
     return value
 
 
 def is_small(n_bytes: int, device: torch.device) -> bool:
     """Tell whether there is room for a value this large from each fold of a search."""
-    return _cache.fits(8 * n_bytes) and _memory.fits(2 * n_bytes, device)
+    return store.fits(8 * n_bytes) and memory.fits(2 * n_bytes, device)
 
 
 def _size(value: Any) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.sparse import issparse
 
-from ._checks import check_choice
+from .checks import check_choice
 
 TASKS = ("auto", "classification", "regression")
 

@@ -7,10 +7,10 @@ import torch
 from sklearn.utils import check_random_state
 from torch import Generator, Tensor
 
-from . import _memory
-from ._network import to_tensor
-from ._numerics.goals import Goal, goal_for
-from ._targets import Targets
+from .._numerics.goals import Goal, goal_for
+from .._support import memory
+from .._support.arrays import to_tensor
+from .._support.targets import Targets
 
 # Constants rather than shares of free memory, so that results are the same on every machine.
 _MOST_ROWS = 100_000
@@ -40,7 +40,7 @@ def require_fitting_memory(
 ) -> None:
     """Refuse to fit features whose columns and float64 moments would not fit."""
     columns = n_rows * (2 * width + 3 * n_features + 8 * n_outputs) + 2 * width * n_features
-    _memory.require(
+    memory.require(
         columns * itemsize + 3 * 8 * n_features**2,
         f"Fitting {n_features:,} features to {n_rows:,} rows of width {width:,}",
         "Lower max_samples or the number of features, or use method='sampled'.",

@@ -12,10 +12,8 @@ import torch
 from sklearn.utils import check_random_state
 from torch import Tensor
 
-from . import _cache, _memory
-from ._checks import check_choice, check_flag
-from ._numerics import exact, nystrom
-from ._numerics.distances import (
+from .._numerics import exact, nystrom
+from .._numerics.distances import (
     Points,
     Ruler,
     distance_matrix,
@@ -23,8 +21,10 @@ from ._numerics.distances import (
     ruler_for,
     sample_rows,
 )
-from ._numerics.spectrum import Spectrum, Width
-from ._reuse import is_small, keep, recall, remember
+from .._numerics.spectrum import Spectrum, Width
+from .._support import memory, store
+from .._support.checks import check_choice, check_flag
+from .reuse import is_small, keep, recall, remember
 
 _EXACT_ROWS = 20_000
 # Past this, a kernel that defeats the landmarks is refused rather than solved for hours.
@@ -57,7 +57,7 @@ class Settings(NamedTuple):
         return n <= max(_EXACT_ROWS, 4 * nystrom.landmark_counts(n, k)[0])
 
     def require_memory(
-        self, n: int, k: int, width: int = 0, itemsize: int = 4, device: torch.device = _memory.CPU
+        self, n: int, k: int, width: int = 0, itemsize: int = 4, device: torch.device = memory.CPU
     ) -> None:
         """Refuse a decomposition that cannot fit. The defaults are the least that it can need."""
         if self.is_exact(n, min(k, n)):
@@ -68,7 +68,7 @@ class Settings(NamedTuple):
             needed = nystrom.memory_needed(n, width, k, itemsize, m)
             remedy = "Lower n_components, or fit on fewer rows."
         what = f"Kernel PCA of {n:,} rows with {k:,} components"
-        _memory.require(needed, what, remedy, device)
+        memory.require(needed, what, remedy, device)
 
 
 def seed_of(random_state: Any) -> int:
@@ -84,8 +84,8 @@ class Decomposition:
     def __init__(self, rows: Tensor, device: torch.device, settings: Settings) -> None:
         self.rows, self.device, self.settings = rows, device, settings
         # Rows too many for even a few components to be kept are not worth reading for a hash.
-        cached = settings.cache and len(rows) >= _CACHED_ROWS and _cache.fits(512 * len(rows))
-        self.key = _cache.fingerprint(rows, device) if cached else None
+        cached = settings.cache and len(rows) >= _CACHED_ROWS and store.fits(512 * len(rows))
+        self.key = store.fingerprint(rows, device) if cached else None
         self._placed: dict[Any, Points] = {}
 
     def sigmas(self, sigma: Any, quantiles: Sequence[float]) -> list[float]:
@@ -163,7 +163,7 @@ class Decomposition:
         def compute() -> list[Spectrum]:
             needed = nystrom.memory_needed(len(self.rows), self.rows.shape[1], k, 4, m)
             what = f"Nyström's method with {m:,} landmarks"
-            _memory.require(len(widths) * needed, what, "Lower n_components.", self.device)
+            memory.require(len(widths) * needed, what, "Lower n_components.", self.device)
             ruler = self._ruler(widths).in_float64() if in_float64 else self._ruler(widths)
             return nystrom.nystrom_spectra(self.rows, ruler, widths, k, m, center=center, seed=seed)
 
@@ -181,7 +181,7 @@ class Decomposition:
         return self._placed[frame]
 
     def _key(self, *parts: Any) -> bytes | None:
-        return self.key and _cache.fingerprint(self.key, *parts)
+        return self.key and store.fingerprint(self.key, *parts)
 
 
 def _frame(ruler: Ruler) -> tuple[float, torch.dtype, bool]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from sklearn.base import BaseEstimator
 
-from ._network import NetworkMixin, Reading
+from . import NetworkMixin, Reading
 
 
 class _Reader(NetworkMixin, BaseEstimator):

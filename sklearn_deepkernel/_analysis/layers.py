@@ -10,14 +10,14 @@ from joblib import effective_n_jobs
 from sklearn.utils.parallel import Parallel, delayed
 from torch import Tensor
 
-from . import _memory
-from ._decomposition import Decomposition, Settings
-from ._network import to_numpy, to_tensor
-from ._numerics.curves import CurvePoint, error_curve
-from ._numerics.relevance import Relevance, relevant_dimension
-from ._numerics.spectrum import Spectrum, Summary, Width
-from ._progress import progress
-from ._study import Study
+from .._numerics.curves import CurvePoint, error_curve
+from .._numerics.relevance import Relevance, relevant_dimension
+from .._numerics.spectrum import Spectrum, Summary, Width
+from .._support import memory
+from .._support.arrays import to_numpy, to_tensor
+from .._support.progress import progress
+from .decomposition import Decomposition, Settings
+from .study import Study
 
 
 class Choice(NamedTuple):
@@ -55,8 +55,8 @@ def analyse_layers(
 ) -> dict[str, LayerAnalysis]:
     """Analyse each layer at the widths that the estimator's parameters give."""
     settings, workers = Settings.of(estimator), effective_n_jobs(estimator.n_jobs)
-    n, n_outputs = len(study.rows), study.trial(_memory.CPU).probe.n_outputs
-    _memory.require(
+    n, n_outputs = len(study.rows), study.trial(memory.CPU).probe.n_outputs
+    memory.require(
         8 * n * (6 * n_outputs + 3 * study.n_components + 9 * len(study.dims)),
         f"Analysing {n:,} rows with {n_outputs:,} outputs",
         "Lower n_components, or analyse a sample of the rows.",

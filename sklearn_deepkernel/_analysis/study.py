@@ -9,14 +9,14 @@ import torch
 from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
-from ._checks import check_choice, check_count, check_each, check_positive
-from ._decomposition import seed_of
-from ._folds import Fold, deal, encode_groups, make_folds
-from ._network import to_tensor
-from ._numerics.curves import Trial
-from ._numerics.probes import LeastSquares
-from ._numerics.softmax import Softmax
-from ._targets import Targets, encode
+from .._numerics.curves import Trial
+from .._numerics.probes import LeastSquares
+from .._numerics.softmax import Softmax
+from .._support.arrays import to_tensor
+from .._support.checks import check_choice, check_count, check_each, check_positive
+from .._support.targets import Targets, encode
+from .decomposition import seed_of
+from .folds import Fold, deal, encode_groups, make_folds
 
 _STEPS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70)
 _GRID = sorted({step * 10**power for step in _STEPS[5:] for power in range(6)} | set(_STEPS))

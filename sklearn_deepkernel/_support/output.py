@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _memory
-from ._network import to_numpy
+from . import memory
+from .arrays import to_numpy
 
 
 class Output:
@@ -13,7 +13,7 @@ class Output:
 
     def __init__(self, n_rows: int | None, n_columns: int, dtype: torch.dtype) -> None:
         require_output(n_rows, n_columns, dtype)
-        self._free = _memory.empty((n_rows or 0, n_columns), dtype)
+        self._free = memory.empty((n_rows or 0, n_columns), dtype)
         self._whole = self._free
         self._extra: list[Tensor] = []
 
@@ -33,7 +33,7 @@ class Output:
 
 def require_output(n_rows: int | None, n_columns: int, dtype: torch.dtype) -> None:
     """Refuse a result that cannot fit in memory."""
-    _memory.require(
+    memory.require(
         (n_rows or 0) * n_columns * dtype.itemsize,
         f"The output of {n_rows or 0:,} × {n_columns:,} features",
         "Call transform on parts of the rows, or lower n_components or the layer's size.",
