@@ -19,10 +19,10 @@ TASKS = {"target": "target task", "flip": "transfer task"}
 # Figure 5 varies one setting of the MNIST MLP at a time. The paper expects the work to move
 # into the first layers along each of these lists.
 VARIATIONS = {
-    "Learning rate": ("lr_factor", (0.3, 1.0, 3.0), "{0.lr:g}"),
+    "Learning rate": ("lr_factor", (0.3, 1.0, 2.0), "{0.lr:g}"),
     "Capacity": ("width_factor", (1.0, 1 / 4, 1 / 16), "{0.width} units"),
     "Training time": ("stop_error", (0.1, 0.025, 0.001), "until {0.stop_error:.1%} error"),
-    "Weight penalty": ("penalty", (1e-4, 3e-3, 3e-2), "{0.penalty:g}"),
+    "Weight penalty": ("penalty", (1e-4, 1e-3, 3e-3), "{0.penalty:g}"),
 }
 
 

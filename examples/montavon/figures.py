@@ -1,6 +1,7 @@
 """Figures 5, 6 and 7: the trained networks."""
 
 import matplotlib.pyplot as plt
+import numpy as np
 
 from examples.montavon.experiments import ARCHITECTURES, DATA_SETS, TASKS, VARIATIONS
 from sklearn_deepkernel import ErrorCurveDisplay, LayerProfileDisplay
@@ -23,7 +24,7 @@ def figure_6(study):
     for (data, title), row in zip(DATA_SETS.items(), axes, strict=True):
         for architecture, ax in zip(ARCHITECTURES, row, strict=True):
             curves = study.network(data, architecture, "target").curves
-            ErrorCurveDisplay.from_estimator(curves, ax=ax)
+            ErrorCurveDisplay.from_estimator(curves, ax=ax, legend=ax is axes[0, 0])
             ax.set_title(f"{title}, {architecture}")
             ax.label_outer()
     return figure
@@ -37,4 +38,9 @@ def figure_7(study):
             curves = {name: study.network(data, name, task).curves for name in ARCHITECTURES}
             LayerProfileDisplay.from_estimator(curves, n_components=10, baseline=False, ax=ax)
             ax.set_title(f"{title}, trained on the {task_title}")
+            if task == "flip":
+                # The output only says "flipped or not". Let it leave the plot, to show the rest.
+                errors = np.array([one.cv_errors_[:-1, one.dims_ == 10] for one in curves.values()])
+                ax.set_ylim(errors.min() - 0.04, errors.max() + 0.02)
+                ax.get_legend().remove()
     return figure
