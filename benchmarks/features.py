@@ -7,6 +7,7 @@ from sklearn.datasets import load_digits
 from sklearn.kernel_approximation import Nystroem, RBFSampler
 from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 
@@ -27,14 +28,16 @@ def _median_gamma(X):
 def w6(data):
     """1,000 features of MNIST. The time is that of fit_transform, without the classifier.
 
-    The features have unit length, and all of them do better with a small penalty.
+    Each map's ridge penalty is chosen on the last 10,000 training rows.
     """
     X, y, X_test, y_test = _flat(data.mnist)
     gamma = _median_gamma(X)
 
     def run(features):
         timed = measure(lambda: features.fit_transform(X, y), repeats=5)
-        classifier = RidgeClassifier(alpha=0.01).fit(timed.result, y)
+        split = PredefinedSplit(np.where(np.arange(len(y)) < len(y) - 10_000, -1, 0))
+        classifier = GridSearchCV(RidgeClassifier(), {"alpha": [0.01, 0.1, 1]}, cv=split)
+        classifier.fit(timed.result, y)
         return timed._replace(result=100 * classifier.score(features.transform(X_test), y_test))
 
     def kernel_error(features):
@@ -129,11 +132,22 @@ def _small(X, y):
             "800 units each",
         ),
     }
+    if width < 1000:
+        jobs["`DeepRBFFeatures`, 1,000 columns, against `Nystroem`"] = (
+            lambda: DeepRBFFeatures(random_state=0).fit_transform(X),
+            lambda: nystroem.fit_transform(X),
+            f"`Nystroem` gives only {width:,}",
+        )
     for name, (our_job, their_job, note) in jobs.items():
         with warnings.catch_warnings(action="ignore"):  # The MLP may stop unconverged.
             ours, baseline = (measure(job, repeats=20, patience=2) for job in (our_job, their_job))
         yield Line(
-            f"W8 {name}, {len(X):,} rows", ours, baseline, note, "1×", ratio(ours, baseline) >= 1
+            f"W8 {name}, {len(X):,} rows",
+            ours,
+            baseline,
+            note,
+            "never slower",
+            ratio(ours, baseline) >= 1,
         )
 
 

@@ -167,9 +167,7 @@ class LayerKernelPCA(
             (spectrum,) = decomposition.spectra([Width(sigma)], k)
 
         values = to_numpy(spectrum.values[:k])
-        self.eigenvalues_: np.ndarray = np.concatenate(
-            [values, np.zeros(k - len(values), values.dtype)]
-        )
+        self.eigenvalues_: np.ndarray = np.pad(values, (0, k - len(values)))
         self.sigma_, self.solver_ = sigma, spectrum.solver
         self.approximation_error_ = spectrum.error(k)
         variances = np.full_like(self.eigenvalues_, len(rows)) if self.whiten else self.eigenvalues_

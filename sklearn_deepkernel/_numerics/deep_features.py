@@ -17,7 +17,7 @@ from .goals import Goal
 from .landmark_weights import draw_coefficients
 from .ridge import affine
 
-_CACHED_BYTES = 2**23
+_CACHED_BYTES = 2**24
 
 
 class Level(NamedTuple):
