@@ -112,21 +112,18 @@ def _matrices(
     distances: Tensor | None,
     must_store: bool,
 ) -> Iterator[_Matrix]:
-    """Yield each kernel's matrix, valid until the next, keeping as much as the budget allows."""
+    """Yield each kernel's matrix, valid until the next. One buffer serves all, if it fits."""
     n, device = points.count, ruler.origin.device
-    n_bytes = n * n * dtype.itemsize
-    if distances is None and len(kernels) > 1 and memory.fits(2 * n_bytes, device):
-        distances = distance_matrix(ruler, points, points, dtype)
-    stored = must_store or distances is not None or memory.fits(n_bytes, device)
-    entries = memory.empty((n, n), dtype, device) if stored else None
-    for kernel in kernels:
-        if entries is None:
-            yield _RecomputedMatrix(kernel, ruler, points, dtype)
-            continue
-        source = distances
-        if source is None:
-            source = distance_matrix(ruler, points, points, dtype, out=entries)
-        yield _StoredMatrix(kernel(source, out=entries))
+    if not (must_store or distances is not None or memory.fits(n * n * dtype.itemsize, device)):
+        yield from (_RecomputedMatrix(kernel, ruler, points, dtype) for kernel in kernels)
+        return
+    entries = memory.empty((n, n), dtype, device)
+    for previous, kernel in zip([None, *kernels], kernels, strict=False):
+        if distances is not None:
+            kernel(distances, out=entries)
+        elif not (previous and kernel.widen(previous, entries)):
+            kernel(distance_matrix(ruler, points, points, dtype, out=entries), out=entries)
+        yield _StoredMatrix(entries)
 
 
 def _summary(matrix: _Matrix, kernel: Gaussian, labels: Tensor) -> Summary:

@@ -23,13 +23,27 @@ class Gaussian(NamedTuple):
         return cls(min(ruler.unit / sigma, 1e18) ** 2 / 2)
 
     def __call__(self, squared_distances: Tensor, out: Tensor | None = None) -> Tensor:
-        # Stopping at eps² keeps subnormal numbers, which multiply slowly, out of later products.
-        lowest = 2 * math.log(torch.finfo(squared_distances.dtype).eps)
+        lowest = math.log(_smallest(squared_distances.dtype))
         if self.minus_one:
             return torch.mul(squared_distances, -self.gamma, out=out).clamp_(lowest, 0).expm1_()
         bits = math.log2(math.e)  # exp2 is twice as fast as exp.
         exponents = torch.mul(squared_distances, -self.gamma * bits, out=out)
         return exponents.clamp_(lowest * bits, 0).exp2_()
+
+    def widen(self, narrower: "Gaussian", entries: Tensor) -> bool:
+        """Turn a narrower kernel's entries into this one's, if they have kept the distances."""
+        if self.minus_one or self.gamma >= narrower.gamma:
+            return False
+        if entries.amin() <= 2 * _smallest(entries.dtype):
+            return False
+        for rows in entries.split(max(1, 2**19 // len(entries))):  # Each stays in the cache.
+            rows.log2_().mul_(self.gamma / narrower.gamma).exp2_()
+        return True
+
+
+def _smallest(dtype: torch.dtype) -> float:
+    """Stopping at eps² keeps subnormal numbers, which multiply slowly, out of later products."""
+    return torch.finfo(dtype).eps ** 2
 
 
 def kernel_tiles(

@@ -195,6 +195,7 @@ def _checked(spectrum: Spectrum, images: Tensor, rows: Tensor, center: bool) -> 
     norms = (n * residuals.square().mean(dim=0)).sqrt()
     # Nyström's eigenvalues all fall short. The sample estimates by how much: uᵀKu - λ.
     shortfall = (n * (vectors * residuals).mean(dim=0)).clamp(min=0).minimum(norms)
+    norms = (norms.square() - shortfall.square()).sqrt()  # What is left once that is made up.
     errors = torch.where(values > 0, norms / values, 0).maximum(cast(Tensor, spectrum.errors))
     errors = errors.maximum(_length_errors(spectrum))
 

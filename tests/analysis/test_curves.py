@@ -116,6 +116,17 @@ def test_equations_2_and_4_as_the_paper_writes_them():
     assert analysis.train_errors_[0, 0] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("narrow", [0.01, 0.05], ids=["distances lost", "distances kept"])
+def test_a_width_gives_the_same_curve_after_a_narrower_one(narrow):
+    X, y = load_diabetes(return_X_y=True)
+    alone, after = (
+        KernelRelevantDimension(n_components=[5], sigma=sigma, cache=False).fit(X, y)
+        for sigma in (0.3, [narrow, 0.3])
+    )
+    assert after.sigmas_[0, 0] == 0.3
+    assert_allclose(after.cv_errors_, alone.cv_errors_)
+
+
 def test_each_d_keeps_the_width_with_the_lowest_cross_validated_error():
     X, y = load_diabetes(return_X_y=True)
     folds = list(KFold(2, shuffle=True, random_state=0).split(X))
