@@ -71,6 +71,8 @@ def deep_kernel(
         options = {"depth": depth, "sigma": sigma, "activation": activation, "tempering": tempering}
         pair = np.reshape(X, (1, -1)), np.reshape(Y, (1, -1))
         return deep_kernel(*pair, landmarks=landmarks, **options)[0, 0]  # type: ignore[arg-type]
+    if len({tuple(t.columns) for t in (X, Y, landmarks) if hasattr(t, "columns")}) > 1:
+        raise ValueError("X, Y and landmarks must have the same column names, in the same order.")
     landmarks = _checked(landmarks, "landmarks")
     X = _checked(X, "X", landmarks.shape[1])
     Y = X if Y is None else _checked(Y, "Y", landmarks.shape[1])

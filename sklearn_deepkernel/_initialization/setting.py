@@ -3,17 +3,19 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
 from .._network import Survey
-from .._network.tracing import OUTPUT, Site
+from .._network.tracing import INPUT, OUTPUT, Site
 from .._numerics.draws import uniform
 from .._numerics.fitted_weights import fitted_weights
 from .._numerics.goals import Goal
 from .._numerics.landmark_weights import sampled_weights
 from .._numerics.readout import centroid_readout, ridge_readout
 from .._support import memory
+from .._support.arrays import to_numpy
 from .._support.targets import Targets
 from .outputs import before_activation, output_columns, spread_over_outputs
 from .responses import response_for
@@ -63,14 +65,17 @@ class Initialization:
 
     def run(self) -> None:
         """Set the layers."""
+        silent = [
+            name for name in self.chosen if name != self.head and self._is_added_to_head(name)
+        ]
+        for name in silent:
+            _assign(self._layer(name), *[self._layer(name).weight.new_zeros(1)] * 2)
         for name in self.steps:
             if isinstance(self._layer(name), BATCH_NORMS):
                 self._update_statistics(name)
             elif name == self.head:
                 self._set_head(name)
-            elif self._is_added_to_head(name):
-                _assign(self._layer(name), *[self._layer(name).weight.new_zeros(1)] * 2)
-            else:
+            elif name not in silent:
                 self._set_hidden(name)
 
     def tap(self, name: str | None) -> Tap:
@@ -88,9 +93,11 @@ class Initialization:
 
     def _find_head(self) -> str | None:
         """Return the last layer, unless the network ends in hidden units."""
-        last = next((n for n in reversed(self.wirings) if self.wirings[n].reaches_output), None)
-        if last is None:
+        ends = [name for name, wiring in self.wirings.items() if wiring.reaches_output]
+        if not ends:
             return None
+        # Of a wide and a deep path that are added, the deep one can say more.
+        last = ([name for name in ends if not self._is_added_shortcut(name)] or ends)[-1]
         n_outputs, wiring = len(self._layer(last).weight), self.wirings[last]
         if output_columns(self._targets, n_outputs) is not None and not self._ends_hidden(last):
             return last
@@ -100,7 +107,14 @@ class Initialization:
         raise ValueError(
             f"The last layer, {last!r}, has {n_outputs} outputs, but y has "
             f"{count_outputs(self._targets)} {kind} (task={self._targets.task!r}). Change its "
-            "size, set task, or leave it out of layers."
+            "size, set task, or leave it out of layers. Several heads side by side are not set."
+        )
+
+    def _is_added_shortcut(self, name: str) -> bool:
+        seen = self.survey.trace.seen
+        entering, given = seen.get(Site(name, side="input")), seen.get(INPUT)
+        return self.wirings[name].added and bool(
+            entering and given and entering.origin == given.origin
         )
 
     def _ends_hidden(self, last: str) -> bool:
@@ -172,13 +186,53 @@ class Initialization:
 
     def _set_head(self, name: str) -> None:
         layer = self._layer(name)
-        vectors, goal = self._read(
-            name, before_activation(self._targets, self.wirings[name].activation)
-        )
+        vectors, goal = self._read(name, self._head_targets(name))
         readout = READOUTS[self._recipe.readout](vectors, goal, center=_has_bias(layer))
         columns = output_columns(self._targets, len(layer.weight))
         assert columns is not None
         _assign(layer, *spread_over_outputs(*readout, columns, len(layer.weight), len(vectors)))
+
+    def _head_targets(self, name: str) -> Targets:
+        """Return what the head must give for the network's output to be the real targets.
+
+        The output is measured with the head held at constants. That shows a skip connection,
+        another model's share or a change of units, whichever way they are written.
+        """
+        targets, activation = self._targets, self.wirings[name].activation
+        wanted = before_activation(targets, activation)
+        if targets.classes is not None:
+            return wanted
+        n_rows = self._extent(name)[0]
+        rows = self._sample.positions[:n_rows]
+        at_0, at_1, at_2 = (
+            before_activation(
+                targets._replace(values=self._output_with(name, value, n_rows)), activation
+            ).values
+            for value in (0.0, 1.0, 2.0)
+        )
+        if activation is not None and wanted is targets:  # A rectifier, which passes large values.
+            return wanted
+        slope = (at_1 - at_0).mean(0)
+        rounding = 1e-5 * abs(at_0).max(0)
+        bent = abs(at_2 - at_0 - 2 * slope) > 0.05 * abs(slope) + rounding
+        if bent.any() or not slope.all():
+            raise ValueError(
+                f"What follows the last layer, {name!r}, is not linear, so it cannot be solved "
+                "for y. Move that function to the loss, or leave the layer out of layers."
+            )
+        values = wanted.values.copy()
+        values[rows] = (values[rows] - at_0) / slope
+        return wanted._replace(values=values)
+
+    def _output_with(self, name: str, value: float, n_rows: int) -> np.ndarray:
+        """Return the network's output while all of a layer's outputs have one value."""
+        feeder, tap = own_feeder(self.survey.module, self.survey.feeder.casts), self.tap(None)
+        layer = feeder.module.get_submodule(name)
+        with layer.register_forward_hook(lambda _, __, output: torch.full_like(output, value)):
+            batches = self._sample.batches(n_rows, self.batch_rows)
+            return to_numpy(
+                torch.cat([tap.vectors(feeder, batch) for _, batch in batches]).double()
+            )
 
     def _update_statistics(self, name: str) -> None:
         layer, tap = self._layer(name), self.tap(name)

@@ -6,7 +6,8 @@ residuals of a linear readout of the units so far. So each round takes leading e
 Mitrovic et al., whose coefficients are solved for instead of drawn.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 
 import torch
 from torch import Generator, Tensor
@@ -15,7 +16,7 @@ from .._support.memory import blocks, empty
 from .._support.products import inner
 from .draws import gaussian, uniform
 from .goals import Goal
-from .ridge import Ridge, extend_moments, narrowed, reciprocal
+from .ridge import Ridge, extend_moments, narrowed, reciprocal, without_outliers
 
 _PRINCIPAL_AXES = 80
 _PREDICTIVE_AXES = 16
@@ -45,7 +46,9 @@ def fitted_weights(
     # A few columns are likely a table in mixed units. Among many, variance marks what matters.
     equalize = rows.shape[1] <= _PRINCIPAL_AXES
     rows, basis = narrowed(rows, goal, center=center)
+    rows, goal = without_outliers(rows, goal)
     mean, linear, axes = _axes(rows, goal, center, equalize)
+    held_out, validation = rows[goal.held_out] - mean, goal.of(goal.held_out)
     rows, goal = rows[goal.fitted], goal.of(goal.fitted)
     readout = _GrowingReadout(goal, n_features=activation(rows.new_zeros(1, n_units)).shape[1])
 
@@ -59,9 +62,22 @@ def fitted_weights(
     axes = torch.cat([axes, torch.zeros_like(mean)[None]])
     Z = inner(rows, axes, -axes @ mean)
     Z[:, -1] = center and thresholds
-    for batch in blocks(n_units - len(weight), max(n_units // _ROUNDS, 4)):
-        residuals = readout.add(activation(pre_activations.mul_(scale)))
-        weight = _next_units(Z, residuals, batch.stop - batch.start, generator)
+    losses: list[Tensor] = []
+    overfitted = False
+    while (missing := n_units - sum(map(len, weights))) > 0:
+        if overfitted:  # Directions from noise know nothing of the targets.
+            residuals = gaussian(*goal.values.shape, like=Z, generator=generator)
+        else:
+            residuals = readout.add(activation(pre_activations.mul_(scale)))
+            features = (
+                activation(inner(held_out, *part)) for part in zip(weights, offsets, strict=True)
+            )
+            losses.append(validation.residuals(readout.scores(features)).square().sum(0))
+            if (best := _best_if_past(losses)) is not None:
+                overfitted = True
+                del weights[best + 1 :], offsets[best + 1 :]
+                continue
+        weight = _next_units(Z, residuals, min(missing, max(n_units // _ROUNDS, 4)), generator)
         pre_activations = inner(Z, weight)
         scale = _unit_variance(pre_activations)
         weights.append(weight * scale[:, None] @ axes)
@@ -69,6 +85,16 @@ def fitted_weights(
 
     weight = torch.cat(weights)
     return weight if basis is None else weight @ basis, torch.cat(offsets) - weight @ mean
+
+
+def _best_if_past(losses: list[Tensor]) -> int | None:
+    """Return the round with the least held-out loss, once the latest is clearly worse.
+
+    Further units would only memorise these rows' targets, and mislead a model fitted on them.
+    """
+    best = int(torch.stack(losses).sum(1).argmin())
+    excess = losses[-1] - losses[best]
+    return best if excess.sum() > 1.5 * excess.std(correction=0) * len(excess) ** 0.5 else None
 
 
 def _axes(rows: Tensor, goal: Goal, center: bool, equalize: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,13 +176,15 @@ class _GrowingReadout:
         self._size = 0
         # The same features by rows, in which layout scores are several times quicker.
         self._parts: list[tuple[slice, Tensor]] = []
+        self._means: list[Tensor] = []
         self._penalty = min(max(600 / n_rows, 0.01), 0.1)
 
     def add(self, features: Tensor) -> Tensor:
         """Take in new features, refit, and return the residuals."""
         new = slice(self._size, self._size + features.shape[1])
         self._size = new.stop
-        self._parts.append((new, features.sub_(features.mean(0))))
+        self._means.append(features.mean(0))
+        self._parts.append((new, features.sub_(self._means[-1])))
         for block in blocks(len(features), 2048):
             self._columns[new, block] = features[block].T
         extend_moments(self._moments, self._columns, new)
@@ -169,10 +197,17 @@ class _GrowingReadout:
             center = targets.mean(1, keepdim=True)
             products = inner(columns, targets - center).double() / columns.shape[1]
             weight = torch.cholesky_solve(products, factor).T.to(center)
-            scores = center.T.repeat(columns.shape[1], 1)
-            for where, part in self._parts:
-                scores += inner(part, weight[:, where])
-            return scores.T.contiguous()
+            self._weight, self._bias = weight, center
+            return self._apply(part for _, part in self._parts)
 
         self._scores = fit(self._goal.approach(fit, self._scores, _STEPS))
         return self._goal.residuals(self._scores)
+
+    def scores(self, features: Iterable[Tensor]) -> Tensor:
+        """Return the scores of other rows, whose features come in the parts that were added."""
+        return self._apply(part - mean for part, mean in zip(features, self._means, strict=True))
+
+    def _apply(self, centred: Iterable[Tensor]) -> Tensor:
+        pairs = zip(centred, self._parts, strict=True)
+        terms = (inner(part, self._weight[:, where]) for part, (where, _) in pairs)
+        return reduce(Tensor.add_, terms).add_(self._bias.T).T.contiguous()

@@ -41,6 +41,10 @@ class Goal(NamedTuple):
         """Return the goal of these rows, with none held out."""
         return Goal(self.values[:, rows].contiguous(), self.units)
 
+    def where(self, kept: Tensor) -> "Goal":
+        """Return the goal of the rows that a mask keeps."""
+        return Goal(self.values[:, kept], self.units, int(kept[: self.n_held_out].sum()))
+
     def residuals(self, scores: Tensor) -> Tensor:
         """Return the least change to the scores that would meet the goal.
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._support.products import inner
 from .goals import Goal
-from .ridge import Ridge, narrowed, reciprocal
+from .ridge import Ridge, narrowed, reciprocal, without_outliers
 
 _STEPS = 12
 # Margins rest on the few rows in doubt, so they need a penalty where least squares does not.
@@ -15,6 +15,7 @@ _MIN_MARGIN_PENALTY = 1e-2
 def ridge_readout(rows: Tensor, goal: Goal, *, center: bool) -> tuple[Tensor, Tensor]:
     """Solve for the weights and biases that predict the targets, or the classes' logits."""
     rows, basis = narrowed(rows, goal, center=center)
+    rows, goal = without_outliers(rows, goal)
     training, validation = goal.of(goal.fitted), goal.of(goal.held_out)
     ridge = Ridge(rows[goal.fitted], center=center)
     penalty = ridge.best_penalty(training.values, rows[goal.held_out], validation.values)

@@ -91,6 +91,21 @@ def narrowed(rows: Tensor, goal: Goal, *, center: bool) -> tuple[Tensor, Tensor 
     return affine(rows, basis), basis
 
 
+def without_outliers(rows: Tensor, goal: Goal) -> tuple[Tensor, Goal]:
+    """Drop the few rows that lie ten times further out than the rest, such as those with -999.
+
+    Second moments would be theirs alone. A class that mostly lies out there is kept.
+    """
+    mean = rows[:4096].mean(0)
+    radii = torch.cat([(part - mean).abs_().amax(1) for part in rows.split(_CACHED_ROWS)])
+    bulk = radii.sort().values[int(0.98 * (len(rows) - 1))]
+    far = (radii > 10 * bulk) & (bulk > 0)
+    if goal.is_classes:
+        distant_classes = 2 * goal.values[:, far].sum(1) > goal.values.sum(1)
+        far &= ~goal.values[distant_classes].any(0)
+    return (rows[~far], goal.where(~far)) if far.any() else (rows, goal)
+
+
 def affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return ``rows @ weight.T + bias`` for dense or sparse rows."""
     if not rows.is_sparse:
