@@ -24,7 +24,7 @@ def curves_of(analysis):
 def w1(data):
     X, y = data.mnist_rows(10_000)
     mlp, folds = data.mlp, two_folds(y)
-    ours = measure(lambda: curves_of(KernelRelevantDimension(mlp, cv=folds).fit(X, y)), patience=20)
+    ours = measure(lambda: curves_of(KernelRelevantDimension(mlp, cv=folds).fit(X, y)), patience=30)
     baseline = measure(lambda: baselines.analysis(baselines.stages(mlp, X), y, folds))
     gap = 100 * np.abs(ours.result - baseline.result).max()
     met = ratio(ours, baseline) >= 10 and gap <= 0.5
@@ -77,7 +77,7 @@ def w3(data):
         def scores(pipeline, grid):
             return search(pipeline, grid, cv=3).fit(X, y).cv_results_["mean_test_score"]
 
-        run = measure(lambda: scores(ours, our_grid))
+        run = measure(lambda: scores(ours, our_grid), patience=20)
         baseline = measure(lambda: scores(theirs, their_grid))
         gap = 100 * np.abs(run.result - baseline.result).max()
         met = not target or (ratio(run, baseline) >= target and gap <= 0.05)

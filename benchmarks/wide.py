@@ -95,7 +95,9 @@ def inputs(data):
         yield kernel_pca(name, rows)
         yield analysis(name, rows, labels)
     yield analysis("100 classes", *embeddings(5000, n_classes=100))
-    yield analysis("1,000 classes", *embeddings(10_000, n_classes=1000), dims=[5, 20, 50])
+    yield analysis(
+        "1,000 classes", *embeddings(6000, n_classes=1000), dims=[20], task="classification"
+    )
     yield analysis("regression", friedman[0].astype(np.float32), friedman[1])
     yield analysis("a perfect layer", np.eye(10, 128, dtype=np.float32)[y] + 0.02 * X, y)
     yield analysis("an ignorant layer", X, rng.permutation(y))

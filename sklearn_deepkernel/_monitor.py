@@ -52,7 +52,7 @@ class LayerMonitor(BaseEstimator, Callback):
         Analyse after the first epoch, and after each whose number is a multiple of this.
     analysis : KernelRelevantDimension, default=None
         The analysis's settings, such as `n_components` or `pooling`. Its `network` and `layers`
-        are not used. None means the defaults.
+        are not used. None means the defaults, with balanced class weights for a classifier.
     record : sequence of str, default=("error",)
         What to record for each layer, as ``"kernel_<what>/<layer>"``: any of "error",
         "dimension", "noise_level", "alignment" and "effective_rank".
@@ -226,8 +226,18 @@ class LayerMonitor(BaseEstimator, Callback):
         )
         if analysis.task == "auto" and (is_classifier(net) or is_regressor(net)):
             analysis.set_params(task="classification" if is_classifier(net) else "regression")
-        with _own_randomness(net):
-            analysis.fit(_loader(batches))
+        if self.analysis is None and is_classifier(net):
+            # With a rare class, the plain error stays at the baseline while a layer improves.
+            analysis.set_params(class_weight="balanced")
+        try:
+            with _own_randomness(net):
+                analysis.fit(_loader(batches))
+        except ValueError as error:
+            error.add_note(
+                "LayerMonitor analyses at most max_rows rows of the validation split. If those "
+                "lack a class, raise max_rows or use ValidSplit(stratified=True)."
+            )
+            raise
 
         # The input never improves, and would hide the progress of layers that are still worse.
         self.layers_ = self.layers_ or [name for name in analysis.layers_ if name != "input"]

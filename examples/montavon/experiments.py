@@ -98,7 +98,7 @@ class Study:
             epochs=len(net.history),
             cpu_seconds=sum(net.history[:, "cpu_seconds"]),
             train_error=net.history[-1, "train_error"],
-            test_error=1 - net.score(X_test, y_test),
+            test_error=1 - net.score(X_test, np.asarray(y_test)),
         )
 
 

@@ -24,6 +24,7 @@ from .._numerics.distances import (
 from .._numerics.spectrum import Spectrum, Width
 from .._support import memory, store
 from .._support.checks import check_choice, check_flag
+from .._support.progress import called_from
 from .reuse import is_small, keep, recall, remember
 
 _EXACT_ROWS = 20_000
@@ -31,8 +32,9 @@ _EXACT_ROWS = 20_000
 _FALLBACK_ROWS = 200_000
 # Below this, a decomposition costs about what remembering it would.
 _CACHED_ROWS = 256
-# The most components that one block of 64 vectors, or 1,024 landmarks, can find.
+# Covers the usual grid of d, and is the most that 1,024 landmarks are used for.
 _CHEAP_COMPONENTS = 51
+_SEARCHES = "sklearn.model_selection._search"
 
 
 class Settings(NamedTuple):
@@ -124,7 +126,9 @@ class Decomposition:
         key, n = self._key("exact", self.settings.center, widths), len(self.rows)
         if (earlier := recall(key)) and len(earlier[0].values) >= k:
             return earlier
-        if recall(self._key("seen")):  # This is a search, which will ask for a larger d next.
+        # A search asks for other widths and a larger d next. A single fit must not pay for that.
+        searching = self.key and (recall(self._key("seen")) or called_from(_SEARCHES))
+        if searching:
             k = min(n, max(2 * k if earlier and k <= 256 else k, _CHEAP_COMPONENTS))
         keep(self._key("seen"), True)
         self.settings._replace(solver="exact").require_memory(
@@ -132,7 +136,7 @@ class Decomposition:
         )
         ruler, dtype = self._ruler(widths), self.rows.dtype
         points, distances = self._points(ruler), None
-        if self.key and is_small(n * n * dtype.itemsize, self.device):
+        if searching and is_small(n * n * dtype.itemsize, self.device):
             distances = remember(
                 self._key("distances", _frame(ruler)),
                 lambda: distance_matrix(ruler, points, points, dtype),

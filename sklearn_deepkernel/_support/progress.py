@@ -22,7 +22,12 @@ def progress(
 
 def _someone_is_watching() -> bool:
     interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return interactive and not any(
-        frame.f_globals.get("__name__", "").startswith("sklearn.model_selection")
+    return interactive and not called_from("sklearn.model_selection")
+
+
+def called_from(package: str) -> bool:
+    """Tell whether a module whose name starts like this is among the callers."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith(package)
         for frame, _ in traceback.walk_stack(None)
     )

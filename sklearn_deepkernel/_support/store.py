@@ -1,5 +1,6 @@
 """One store of results for the whole process, keyed on content and bounded in bytes."""
 
+import multiprocessing
 import operator
 import os
 import threading
@@ -12,6 +13,8 @@ import xxhash
 from cachetools import LRUCache
 
 _DEFAULT_MEGABYTES = 1024
+# joblib takes a worker that grows by 300 MB for a leak, and restarts it.
+_WORKER_MEGABYTES = 200
 # Every entry costs at least this much, so that the bound also limits their number.
 _ENTRY_BYTES = 1024
 # Arrays that are not contiguous, or not on the CPU, are copied this much at a time.
@@ -19,7 +22,9 @@ _CHUNK_BYTES = 2**24
 
 
 def _capacity() -> int:
-    text = os.environ.get("SKLEARN_DEEPKERNEL_CACHE_MB", str(_DEFAULT_MEGABYTES))
+    in_worker = multiprocessing.current_process().name.startswith("LokyProcess")
+    default = _WORKER_MEGABYTES if in_worker else _DEFAULT_MEGABYTES
+    text = os.environ.get("SKLEARN_DEEPKERNEL_CACHE_MB", str(default))
     if not text.strip().isdecimal():
         raise ValueError(
             f"SKLEARN_DEEPKERNEL_CACHE_MB must be a whole number of megabytes; got {text!r}."
