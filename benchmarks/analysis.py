@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV, StratifiedKFold
 from sklearn.pipeline import Pipeline
@@ -75,7 +76,10 @@ def w3(data):
 
     def compare(name, search, our_grid, their_grid, target=None):
         def scores(pipeline, grid):
-            return search(pipeline, grid, cv=3).fit(X, y).cv_results_["mean_test_score"]
+            fitted = search(pipeline, grid, cv=3).fit(X, y)
+            if fitted.n_jobs:  # Workers that lived on would start the next run with full caches.
+                get_reusable_executor(reuse=True).shutdown(kill_workers=True)
+            return fitted.cv_results_["mean_test_score"]
 
         run = measure(lambda: scores(ours, our_grid), patience=20)
         baseline = measure(lambda: scores(theirs, their_grid))

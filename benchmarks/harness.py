@@ -1,6 +1,8 @@
 """Timing, peak memory, and the table that every workload prints a line of."""
 
+import ctypes
 import gc
+import platform
 import threading
 import time
 from contextlib import contextmanager
@@ -74,6 +76,8 @@ def _once(job):
 @contextmanager
 def _peak_memory():
     clear_cache()
+    if platform.libc_ver()[0] == "glibc":  # Freed memory that stays resident would hide new use.
+        ctypes.CDLL(None).malloc_trim(0)
     process, finished, peak = psutil.Process(), threading.Event(), [0]
     start = process.memory_info().rss
 

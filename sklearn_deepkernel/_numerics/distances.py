@@ -159,12 +159,19 @@ def distance_quantiles(
         reach = float((rows.amax(dim=0).double() - rows.amin(dim=0)).max())
         return [reach if reach and len(rows) > len(sample) else 1.0] * len(quantiles)
     largest = torch.finfo(torch.float64).max
-    return [min(float(q) * ruler.unit, largest) for q in np.quantile(distances, quantiles)]
+    return [min(_quantile(distances, q) * ruler.unit, largest) for q in quantiles]
+
+
+def _quantile(values: np.ndarray, q: float) -> float:
+    """Return ``np.quantile(values, q)``, by a partition at one place, which NumPy vectorises."""
+    index, share = divmod(q * (len(values) - 1), 1)
+    rest = np.partition(values, int(index))[int(index) :]
+    return float(rest[0] + share * (rest[1:].min() - rest[0]) if share else rest[0])
 
 
 def _nonzero_distances(ruler: Ruler, sample: Tensor) -> np.ndarray:
     n, eps = len(sample), torch.finfo(sample.dtype).eps
-    if n * sample.numel() > 2**24:
+    if n * sample.numel() > 2**21:
         points = ruler.place(sample)
         squared = distance_matrix(ruler, points, points, sample.dtype)
         resolved = (squared > 1e4 * eps * points.squared_norms[:, None]).triu_(1)

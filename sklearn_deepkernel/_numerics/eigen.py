@@ -96,8 +96,8 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
     remainder = (
         random(size) if guess is None else random(size, len(guess)) @ guess + random(size) / 10
     )
-    used = 0
-    for _ in range(_MAX_PASSES):
+    used = next_check = 0
+    for step in range(_MAX_PASSES):
         new, used = slice(used, used + size), used + size
         basis[new] = _extension(remainder, basis[: new.start], center)
         images[new] = operator.multiply(basis[new])
@@ -106,12 +106,15 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
         remainder = image - product(coefficients, basis[:used])
 
         full = used + size > capacity
-        if used >= 2 * k or full:
+        if full or (used >= 2 * k and step >= next_check):
             values, rotation = torch.linalg.eigh(projected[:used, :used])
             values, rotation = values.flip(0), rotation.T.flip(0).to(like.dtype)
             # Only the newest block's image leaves the basis, so it holds all the residuals.
             residuals = torch.linalg.vector_norm(product(rotation[:k, new], remainder), dim=1)
-            if (residuals <= _allowed_residuals(values[:k], operator)).all():
+            allowed = _allowed_residuals(values[:k], operator)
+            # A pass seldom gains two digits, and on a small matrix a check costs as much as one.
+            next_check = step + 1 + sum(bool((residuals > f * allowed).any()) for f in (1e4, 1e6))
+            if (residuals <= allowed).all():
                 vectors, products = (product(rotation[:k], part[:used]) for part in (basis, images))
                 pairs = Eigenpairs(values[:k].to(like.dtype), vectors, products)
                 if _hold(pairs, operator):
