@@ -59,7 +59,7 @@ def _arcsine_kernel(A: Tensor, B: Tensor) -> Tensor:
 
 
 ACTIVATIONS = {
-    "rbf": Activation(_cosines_and_sines, _gaussian_kernel, 2, 0.55, 0.8, 0.0),
+    "rbf": Activation(_cosines_and_sines, _gaussian_kernel, 2, 0.5, 0.8, 0.0),
     "relu": Activation(
         lambda u, out: torch.clamp(u, min=0, out=out), _arc_cosine_kernel, 1, 2.0, 4.0, 0.0
     ),

@@ -21,7 +21,6 @@ from .ridge import Ridge, extend_moments, narrowed, reciprocal, without_outliers
 _PRINCIPAL_AXES = 80
 _PREDICTIVE_AXES = 16
 _ROWS_FOR_AXES = 16_000
-_ROUNDS = 10
 _STEPS = 3
 # Large weights on minor axes would multiply every change of the layer below, level upon level,
 # and the first steps of training would undo the start.
@@ -62,6 +61,8 @@ def fitted_weights(
     axes = torch.cat([axes, torch.zeros_like(mean)[None]])
     Z = inner(rows, axes, -axes @ mean)
     Z[:, -1] = center and thresholds
+    # With few rows for each unit, smaller rounds catch the point where overfitting starts.
+    per_round = max(n_units // (6 if len(rows) > 8 * n_units else 10), 4)
     losses: list[Tensor] = []
     overfitted = False
     while (missing := n_units - sum(map(len, weights))) > 0:
@@ -77,7 +78,7 @@ def fitted_weights(
                 overfitted = True
                 del weights[best + 1 :], offsets[best + 1 :]
                 continue
-        weight = _next_units(Z, residuals, min(missing, max(n_units // _ROUNDS, 4)), generator)
+        weight = _next_units(Z, residuals, min(missing, per_round), generator)
         pre_activations = inner(Z, weight)
         scale = _unit_variance(pre_activations)
         weights.append(weight * scale[:, None] @ axes)

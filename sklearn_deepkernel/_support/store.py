@@ -72,7 +72,8 @@ def clear_cache() -> None:
     """Free the activations and decompositions that are kept for reuse between fits.
 
     Results never depend on the cache, so this only releases memory. The cache holds at most
-    1 GiB, or the megabytes that ``SKLEARN_DEEPKERNEL_CACHE_MB`` gives at import.
+    1 GiB (200 MiB in a joblib worker), or the megabytes that ``SKLEARN_DEEPKERNEL_CACHE_MB``
+    gives at import.
 
     Examples
     --------

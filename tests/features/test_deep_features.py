@@ -61,7 +61,7 @@ def test_second_level_follows_the_papers_formula(digits):
     first = first - first[30:].mean(0)
     first -= first.mean(1, keepdims=True)
     covariance = first @ first.T / 20
-    covariance *= 1.1**2 / covariance.diagonal()[30:].mean()
+    covariance /= covariance.diagonal()[30:].mean()  # The documented scale at depth 2 is one.
     variances = covariance.diagonal()
     expected = np.exp(covariance - (variances[:, None] + variances) / 2)[:30, :30]
     assert_allclose(deep_kernel(X, landmarks=landmarks, sigma=3, tempering=0), expected)
