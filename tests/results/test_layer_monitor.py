@@ -71,6 +71,19 @@ def test_the_history_holds_what_the_analysis_finds_on_the_validation_rows():
     assert net.history[-1, "kernel_error"] == pytest.approx(direct.cv_errors_.min())
 
 
+def test_by_default_a_rare_class_counts_as_much_as_the_others():
+    rare = (X[VALID, 0] > np.quantile(X[VALID, 0], 0.85)).astype(int)
+    rare[:4] = 1
+    split = predefined_split(Dataset(X[VALID], rare))
+    net = fit(LayerMonitor(["hidden"]), train_split=split, max_epochs=1)
+    balanced, plain = (
+        KernelRelevantDimension(net, layers=["hidden"], class_weight=weight).fit(X[VALID], rare)
+        for weight in ("balanced", None)
+    )
+    assert net.history[-1, "kernel_error"] == pytest.approx(balanced.cv_errors_.min())
+    assert net.history[-1, "kernel_error"] != pytest.approx(plain.cv_errors_.min())
+
+
 class AlwaysNoisy(nn.Module):
     def forward(self, X):
         return X + 0.01 * torch.randn_like(X)
