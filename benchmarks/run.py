@@ -28,18 +28,14 @@ WORKLOADS = {
 
 
 class Data:
-    """The data sets and the trained network, each loaded when a workload first needs it."""
+    """MNIST and the trained network, each loaded when a workload first needs it."""
 
-    def __init__(self, mnist_path, cifar_path):
-        self.mnist_path, self.cifar_path = mnist_path, cifar_path
+    def __init__(self, mnist_path):
+        self.mnist_path = mnist_path
 
     @cached_property
     def mnist(self):
         return load("mnist", self.mnist_path)
-
-    @cached_property
-    def cifar(self):
-        return load("cifar", self.cifar_path)
 
     def mnist_rows(self, n):
         return self.mnist[0][:n].reshape(n, -1), self.mnist[1][:n]
@@ -54,7 +50,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all if none")
     parser.add_argument("--data", help="MNIST as an .npz file; from OpenML if not given")
-    parser.add_argument("--cifar", help="grey CIFAR-10 as an .npz file; from OpenML if not given")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
@@ -63,7 +58,7 @@ def main():
         f"{platform.machine()}, {torch.get_num_threads()} threads, "
         f"scikit-learn {sklearn.__version__}, torch {torch.__version__}\n\n{HEADER}"
     )
-    data, missed = Data(arguments.data, arguments.cifar), 0
+    data, missed = Data(arguments.data), 0
     for name in arguments.workloads or WORKLOADS:
         for workload in WORKLOADS[name]:
             for line in workload(data):

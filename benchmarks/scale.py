@@ -69,7 +69,7 @@ def w5(data):
     baseline = measure(lambda: _their_eigenvalues(X[:250_000], sigma))
     gap = np.abs(part.result / baseline.result - 1).max()
     yield Line("W5 250,000 × 128", part, baseline, f"eigenvalues within {gap:.1%}")
-    whole = measure(lambda: _our_eigenvalues(X, sigma))
+    whole = measure(lambda: _our_eigenvalues(X, sigma), patience=30)  # As many runs as the part.
     growth = whole.seconds / part.seconds
     met = growth <= 4.4 and whole.peak_mib < 2048
     results = f"{growth:.1f}× the time for 4× the rows"
