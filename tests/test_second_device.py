@@ -9,6 +9,7 @@ import sys
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from sklearn import config_context
 from sklearn.datasets import load_digits
@@ -22,6 +23,10 @@ aten, CPU_KERNEL = torch.ops.aten, torch._C.DispatchKey.CPU
 transfers = []
 
 
+@pytest.mark.skipif(
+    not hasattr(backend_registration, "_DummyBackendModule"),
+    reason="This torch cannot take a backend written in Python.",
+)
 def test_a_second_device_gives_the_same_results_with_few_transfers():
     run = subprocess.run([sys.executable, __file__], capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
