@@ -1,5 +1,7 @@
 """Look inside neural networks with kernels."""
 
+from ._activations import LayerActivations, list_layers, read_layers
+from ._cache import clear_cache
 from ._deep_kernel import deep_kernel
 from ._display.cka import CKADisplay
 from ._display.error_curve import ErrorCurveDisplay
@@ -9,16 +11,15 @@ from ._features import DeepRBFFeatures
 from ._initializer import SupervisedKernelInit
 from ._kernel_pca import LayerKernelPCA
 from ._monitor import LayerMonitor
-from ._network import list_layers
 from ._relevant_dimension import KernelRelevantDimension
 from ._similarity import layer_cka
-from ._support.store import clear_cache
 
 __all__ = [
     "CKADisplay",
     "DeepRBFFeatures",
     "ErrorCurveDisplay",
     "KernelRelevantDimension",
+    "LayerActivations",
     "LayerKernelPCA",
     "LayerMonitor",
     "LayerProfileDisplay",
@@ -28,4 +29,5 @@ __all__ = [
     "deep_kernel",
     "layer_cka",
     "list_layers",
+    "read_layers",
 ]

@@ -8,14 +8,16 @@ import torch
 from sklearn.utils import check_array
 from torch import Tensor
 
-from ._numerics.activations import ACTIVATIONS
-from ._numerics.closed_form import DeepKernel
-from ._numerics.deep_features import default_sigma, default_tempering
-from ._support import memory
-from ._support.arrays import to_numpy, to_tensor
-from ._support.checks import check_choice, check_count, check_fraction, check_positive
+from ._deep.activations import ACTIVATIONS
+from ._deep.closed_form import DeepKernel
+from ._deep.deep_features import default_sigma, default_tempering
+from ._utils import memory
+from ._utils.arrays import to_numpy, to_tensor
+from ._utils.checks import check_choice, check_count, check_fraction, check_positive
+from ._utils.modes import default_modes
 
 
+@default_modes()
 def deep_kernel(
     X: Any,
     Y: Any = None,

@@ -1,28 +1,19 @@
 """Explicit features of a deep kernel."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
 import torch
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 from torch import Generator, Tensor
 
-from ._deep_kernel import check_kernel_parameters
-from ._initialization.sampling import (
-    count_outputs,
-    generator_for,
-    goal_of,
-    require_fitting_memory,
-    sample_size,
-    shuffled,
-)
-from ._network import NetworkMixin, Reading
-from ._numerics.activations import ACTIVATIONS
-from ._numerics.deep_features import (
+from ._base import NetworkEstimator
+from ._deep.activations import ACTIVATIONS
+from ._deep.deep_features import (
     Level,
     default_sigma,
     default_tempering,
@@ -30,20 +21,31 @@ from ._numerics.deep_features import (
     sampled_levels,
     write_features,
 )
-from ._numerics.landmark_weights import cluster_centres
-from ._support import memory
-from ._support.arrays import to_numpy, to_tensor
-from ._support.checks import check_choice, check_count
-from ._support.output import Output, require_output
-from ._support.targets import TASKS, Targets, encode
+from ._deep.landmark_weights import cluster_centres
+from ._deep_kernel import check_kernel_parameters
+from ._init.sampling import (
+    count_outputs,
+    generator_for,
+    goal_of,
+    require_fitting_memory,
+    sample_size,
+    shuffled,
+)
+from ._inputs.sources import count_rows
+from ._inputs.validation import validate
+from ._layers.extractor import Reading, check_one_layer
+from ._utils import memory
+from ._utils.arrays import to_numpy, to_tensor
+from ._utils.checks import check_choice, check_count
+from ._utils.modes import default_modes
+from ._utils.output import Output, require_output
+from ._utils.targets import TASKS, Targets, encode
 
 _ROWS_FOR_SIGMA = 400
 _ROWS_PER_LANDMARK = 40
 
 
-class DeepRBFFeatures(
-    NetworkMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
-):
+class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
     """Explicit features of a deep kernel, in time linear in the rows.
 
     The first level has Gaussian weights, so at ``depth=1`` inner products estimate the RBF kernel.
@@ -166,53 +168,57 @@ class DeepRBFFeatures(
         self.cache = cache
         self.random_state = random_state
 
+    @default_modes()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Choose the weights. y is needed for ``method="fitted"`` and for a template."""
         self._fit(X, y, keeps_rows=False)
         return self
 
+    @default_modes()
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the features of X from the same pass through the network."""
         rows = self._fit(X, y, keeps_rows=True)
         return self._features([rows], rows.shape[0])
 
+    @default_modes()
     def transform(self, X: Any) -> np.ndarray:
         """Return the features of X, of shape (n_samples, n_components)."""
-        check_is_fitted(self, "sigma_")
-        blocks = self._read_blocks(X, next(iter(self.pooling_)), keep_sparse=True)
-        return self._features((rows for rows, _ in blocks), self._count_rows(X))
+        blocks = self._fitted_extractor().iter_blocks(self._validate(X, reset=False))
+        return self._features(
+            (rows for block, _ in blocks for rows in block.values()), count_rows(X)
+        )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = self.method == "fitted"
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     def _fit(self, X: Any, y: Any, *, keeps_rows: bool) -> Any:
+        extractor = self._new_extractor(self.layer, keep_sparse=True)
         self._check_parameters()
-        self.__dict__.pop("sigma_", None)
         if keeps_rows:
-            require_output(self._count_rows(X), self.n_components, torch.float32)
-        reading = self._fit_network(
-            X,
-            y,
-            self.layer,
-            check_y=self._encode if self.method == "fitted" else None,
-            one_layer=True,
-            in_order=keeps_rows,
-            keep_sparse=True,
-        )
+            require_output(count_rows(X), self.n_components, torch.float32)
+        X = self._validate(X, reset=True)
+        if self.method == "fitted" and y is not None:
+            self._encode(y)  # Bad targets are refused before the network runs.
+        reading = extractor.fit_read(X, y, in_order=keeps_rows)
+        if self.landmarks is not None and self.method == "sampled":
+            own = validate(self, self.landmarks, reset=False, plain=self.network is None)
+            (self._own_landmarks,) = (
+                replace(extractor, keep_sparse=False).read(own).activations.values()
+            )
         (rows,) = reading.activations.values()
         generator = generator_for(self.random_state)
         order = shuffled(rows.shape[0], generator)
         make = self._fit_levels if self.method == "fitted" else self._sample_levels
-        with torch.autocast(reading.device.type, enabled=False):
-            levels, self.sigma_ = make(rows, order, reading, generator)
+        levels, self.sigma_ = make(rows, order, reading, generator)
         self._levels = [[to_numpy(part) for part in level if part is not None] for level in levels]
         self._activation, self._n_features_out = self.activation, int(self.n_components)
+        self._keep_extractor(extractor)
         return rows
 
     def _check_parameters(self) -> None:
+        check_one_layer(self.layer)
         check_kernel_parameters(self.depth, self.sigma, self.activation, self.tempering)
         check_count("n_components", self.n_components)
         check_count("n_landmarks", self.n_landmarks)
@@ -235,7 +241,7 @@ class DeepRBFFeatures(
     ) -> tuple[list[Level], float]:
         width, count = rows.shape[1], min(self.n_landmarks, len(order))
         if self.landmarks is not None:
-            count = self._count_rows(self.landmarks) or 0
+            count = count_rows(self.landmarks) or 0
         memory.require(
             rows.dtype.itemsize * (width + count) * (3 * self.n_components + 4 * count),
             f"Drawing {self.n_components:,} features of width {width:,} on {count:,} landmarks",
@@ -254,8 +260,7 @@ class DeepRBFFeatures(
         self, rows: Any, order: np.ndarray, device: torch.device
     ) -> tuple[Tensor, float]:
         if self.landmarks is not None:
-            blocks = self._read_blocks(self.landmarks, next(iter(self.pooling_)))
-            landmarks = torch.cat([block for block, _ in blocks])
+            landmarks = vars(self).pop("_own_landmarks").to(device, copy=True)
             if self.depth > 1 and len(landmarks) == 1:
                 raise ValueError("Features with depth > 1 need at least 2 landmarks; got 1.")
             return landmarks, self._sigma(landmarks)
@@ -291,7 +296,7 @@ class DeepRBFFeatures(
 
     def _features(self, parts: Iterable[Any], n_rows: int | None) -> np.ndarray:
         """Map consecutive parts of the layer."""
-        device, n_columns = self._compute_device(), self._n_features_out
+        device, n_columns = self._extractor.compute_device, self._n_features_out
         levels = [Level(*(to_tensor(part, device) for part in level)) for level in self._levels]
         activation, dtype = ACTIVATIONS[self._activation], levels[0].weight.dtype
         output = Output(n_rows, n_columns, dtype)
@@ -299,8 +304,7 @@ class DeepRBFFeatures(
             stored = n_columns + (0 if scipy.sparse.issparse(part) else part.shape[1])
             for block in memory.blocks(part.shape[0], memory.block_rows(stored * dtype.itemsize)):
                 rows = _take(part, block, device)
-                with torch.autocast(device.type, enabled=False):
-                    write_features(rows, levels, activation, output.next(len(rows)))
+                write_features(rows, levels, activation, output.next(len(rows)))
         return output.array()
 
 

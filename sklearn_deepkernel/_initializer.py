@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import (
-    BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
     is_classifier,
@@ -20,36 +19,29 @@ from skorch.callbacks import Callback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ._initialization.modules import copy_state, mlp
-from ._initialization.outputs import output_columns, predicted_classes
-from ._initialization.rows import Sample
-from ._initialization.sampling import count_outputs, generator_for
-from ._initialization.setting import READOUTS, Initialization, Recipe
-from ._initialization.taps import Tap, own_feeder
-from ._network import (
-    NetworkParameters,
-    OwnRandomness,
-    Survey,
-    check_fixed_order,
-    count_rows,
-    eval_copy,
-    open_source,
-    preprocess,
-    resolve_device,
-    unwrap,
-)
-from ._network.plain import validate
-from ._network.sources import join_labels
-from ._network.survey import failure
-from ._network.tables import Labels
-from ._support.arrays import to_numpy
-from ._support.checks import check_choice, check_count
-from ._support.output import Output
-from ._support.targets import TASKS, Targets, check_classes_seen, check_targets, encode
+from ._base import NetworkEstimator
+from ._init.modules import copy_state, mlp
+from ._init.outputs import output_columns, predicted_classes
+from ._init.rows import Sample
+from ._init.sampling import count_outputs, generator_for
+from ._init.setting import READOUTS, Initialization, Recipe
+from ._init.taps import Tap, own_feeder
+from ._inputs.sources import check_fixed_order, count_rows, join_labels, open_source
+from ._inputs.tables import Labels
+from ._inputs.validation import validate
+from ._layers.probe import ShapeProbe, failure
+from ._models.copies import eval_copy
+from ._models.unwrapping import preprocess, unwrap
+from ._utils.arrays import to_numpy
+from ._utils.checks import check_choice, check_count, resolve_device
+from ._utils.modes import default_modes
+from ._utils.output import Output
+from ._utils.randomness import OwnRandomness
+from ._utils.targets import TASKS, Targets, check_classes_seen, check_targets, encode
 
 
 class SupervisedKernelInit(
-    NetworkParameters, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, Callback
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator, Callback
 ):
     """Set a network's weights from labelled data, without back-propagation.
 
@@ -137,6 +129,7 @@ class SupervisedKernelInit(
         self.device = device
         self.random_state = random_state
 
+    @default_modes()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Initialise a copy of the network. y may be left out if X yields the labels."""
         self.initialize()
@@ -152,10 +145,10 @@ class SupervisedKernelInit(
             "output": tuple(run.tap(None)),
         }
         self._link = None if run.head is None else run.wirings[run.head].activation
-        self._casts, self._batch_rows = run.survey.feeder.casts, run.batch_rows
-        hidden = run.tap(run.head).vectors(run.survey.feeder, run.survey.sample)
+        self._casts, self._batch_rows = run.probe.feeder.casts, run.batch_rows
+        hidden = run.tap(run.head).vectors(run.probe.feeder, run.probe.sample)
         self._n_features_out, self._dtype = hidden.shape[1], hidden.dtype
-        self.module_: nn.Module = run.survey.module
+        self.module_: nn.Module = run.probe.module
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -163,6 +156,7 @@ class SupervisedKernelInit(
         check_fixed_order(X)
         return self.fit(X, y).transform(X)
 
+    @default_modes()
     def transform(self, X: Any) -> np.ndarray:
         """Return what enters the output layer, averaged over any positions or tokens."""
         check_is_fitted(self)
@@ -176,6 +170,7 @@ class SupervisedKernelInit(
             output.next(len(hidden)).copy_(hidden)
         return output.array()
 
+    @default_modes()
     def score(self, X: Any, y: Any = None) -> float:
         """Return the accuracy or R² of the network as it was initialised."""
         check_is_fitted(self)
@@ -215,11 +210,10 @@ class SupervisedKernelInit(
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.three_d_array = True
         tags.target_tags.required = tags.target_tags.multi_output = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    @default_modes()
     def _initialize_net(self, net: Any, dataset: Any) -> None:
         if self.network is not None:
             raise ValueError("As a callback, this sets the net's own module. Leave network=None.")
@@ -235,7 +229,7 @@ class SupervisedKernelInit(
         loader = net.get_iterator(dataset, training=True)  # It has the net's own collate_fn.
         X = loader if isinstance(loader, DataLoader) else dataset
         run = self._initialized_copy(net.module_, X, None, task)
-        copy_state(run.survey.module, run.steps, net.module_)
+        copy_state(run.probe.module, run.steps, net.module_)
 
     def _initialized_copy(
         self, module: nn.Module | None, X: Any, y: Any, task: str
@@ -257,10 +251,9 @@ class SupervisedKernelInit(
                 module = eval_copy(module)
         recipe = Recipe(self.layers, self.method, self.readout, self.n_landmarks, self.max_samples)
         run = Initialization(
-            Survey(module.to(device), sample.two_rows()), sample, targets, recipe, generator
+            ShapeProbe(module.to(device), sample.two_rows()), sample, targets, recipe, generator
         )
-        with torch.autocast(run.survey.feeder.device.type, enabled=False):
-            run.run()
+        run.run()
         self.initialized_layers_, self.skipped_layers_ = run.chosen, run.skipped
         self.task_, self.classes_ = targets.task, targets.classes
         return run

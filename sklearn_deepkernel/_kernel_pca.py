@@ -4,22 +4,21 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from ._analysis.decomposition import Decomposition, Settings
-from ._analysis.projection import as_state, scaled, transform
-from ._network import NetworkMixin
-from ._numerics.spectrum import Width
-from ._support.arrays import to_numpy
-from ._support.checks import check_count, check_flag, check_fraction, check_positive
-from ._support.output import require_output
+from ._base import NetworkEstimator
+from ._inputs.sources import count_rows
+from ._kpca.decomposition import Decomposition, Settings
+from ._kpca.projection import as_state, projector, scaled
+from ._kpca.spectrum import Width
+from ._layers.extractor import check_one_layer
+from ._utils.arrays import to_numpy
+from ._utils.checks import check_count, check_flag, check_fraction, check_positive
+from ._utils.modes import default_modes
+from ._utils.output import require_output
 
 
-class LayerKernelPCA(
-    NetworkMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
-):
+class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
     """RBF kernel PCA of one layer of a network.
 
     The kernel is ``exp(-|f(x) - f(x')|² / 2σ²)``, where f maps a row to the layer's activations.
@@ -130,41 +129,47 @@ class LayerKernelPCA(
         self.cache = cache
         self.random_state = random_state
 
+    @default_modes()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the layer's leading components. Only a template network uses y."""
         self._fit(X, y, in_order=False)
         return self
 
+    @default_modes()
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the rows' components, with shape (n_samples, n_components)."""
         return scaled(self._fit(X, y, in_order=True), self._projection["scales"])
 
+    @default_modes()
     def transform(self, X: Any) -> np.ndarray:
         """Return the components of new rows, with shape (n_samples, n_components)."""
-        check_is_fitted(self, "eigenvalues_")
-        blocks = self._read_blocks(X, next(iter(self.pooling_)))
-        return transform(self._projection, blocks, self._count_rows(X), cache=self.cache)
+        extractor = self._fitted_extractor()
+        return extractor.apply(
+            projector(self._projection, self.cache), self._validate(X, reset=False)
+        )
 
     def _fit(self, X: Any, y: Any, *, in_order: bool) -> torch.Tensor:
-        if hasattr(self, "eigenvalues_"):
-            del self.eigenvalues_  # A refit that fails must not look fitted.
+        extractor = self._new_extractor(self.layer)
+        check_one_layer(self.layer)
         check_count("n_components", self.n_components)
         check_positive("sigma", self.sigma, also=["auto"])
         check_fraction("quantile", self.quantile)
         check_flag("whiten", self.whiten)
-        settings, k = Settings.of(self), int(self.n_components)
-        n_rows = self._count_rows(X)
+        settings, k = (
+            Settings.of(self)._replace(searching=extractor.search is not None),
+            int(self.n_components),
+        )
+        n_rows = count_rows(X)
         settings.require_memory(n_rows or 0, k)
         require_output(n_rows, k, torch.float32)
 
-        reading = self._fit_network(X, y, self.layer, one_layer=True, in_order=in_order)
+        reading = extractor.fit_read(self._validate(X, reset=True), y, in_order=in_order)
         (rows,) = reading.activations.values()
         if len(rows) == 1:
             raise ValueError("X has 1 sample, and kernel PCA needs at least 2.")
         decomposition = Decomposition(rows, reading.device, settings)
-        with torch.autocast(reading.device.type, enabled=False):
-            (sigma,) = decomposition.sigmas(self.sigma, [self.quantile])
-            (spectrum,) = decomposition.spectra([Width(sigma)], k)
+        (sigma,) = decomposition.sigmas(self.sigma, [self.quantile])
+        (spectrum,) = decomposition.spectra([Width(sigma)], k)
 
         values = to_numpy(spectrum.values[:k])
         self.eigenvalues_: np.ndarray = np.pad(values, (0, k - len(values)))
@@ -172,13 +177,9 @@ class LayerKernelPCA(
         self.approximation_error_ = spectrum.error(k)
         variances = np.full_like(self.eigenvalues_, len(rows)) if self.whiten else self.eigenvalues_
         self._projection = as_state(decomposition, spectrum, np.sqrt(variances))
+        self._keep_extractor(extractor)
         return spectrum.vectors
 
     @property
     def _n_features_out(self) -> int:
         return len(self.eigenvalues_)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags

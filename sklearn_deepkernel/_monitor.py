@@ -7,16 +7,18 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
-from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
+from sklearn.base import clone, is_classifier, is_regressor
 from skorch.callbacks import Callback, EarlyStopping
 from skorch.dataset import unpack_data
 from skorch.utils import multi_indexing
 from torch.utils.data import DataLoader
 
-from ._network import OwnRandomness
-from ._network.fixed import read_layers
+from ._base import VersionedEstimator
+from ._layers.extractor import LayerExtractor
 from ._relevant_dimension import KernelRelevantDimension
-from ._support.checks import check_choice, check_count
+from ._utils.checks import check_choice, check_count
+from ._utils.modes import default_modes
+from ._utils.randomness import OwnRandomness
 
 _ATTRIBUTES = {
     "error": "cv_errors_",
@@ -27,7 +29,7 @@ _ATTRIBUTES = {
 }
 
 
-class LayerMonitor(BaseEstimator, Callback):
+class LayerMonitor(VersionedEstimator, Callback):
     """Analyse a skorch net's layers on its validation split, and write to ``net.history``.
 
     Each epoch's row of the history gets
@@ -158,10 +160,9 @@ class LayerMonitor(BaseEstimator, Callback):
         if self.layers_ is None and not (isinstance(self.layers, str) and self.layers == "auto"):
             pooling = "auto" if self.analysis is None else self.analysis.pooling
             with _own_randomness(net):
-                reading = read_layers(
-                    net.module_, _loader([batch]), self.layers, pooling=pooling, cache=False
-                )
-            self.layers_ = list(reading.activations)
+                extractor = LayerExtractor(net.module_, self.layers, pooling)
+                with default_modes():
+                    self.layers_ = list(extractor.fit(_loader([batch])).widths)
 
     def on_epoch_end(
         self, net: Any, dataset_train: Any = None, dataset_valid: Any = None, **kwargs: Any

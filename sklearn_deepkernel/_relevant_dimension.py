@@ -1,30 +1,31 @@
 """The layer-wise kernel analysis of Montavon, Braun and Müller (2011)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ._analysis import scoring
-from ._analysis.decomposition import Decomposition, Settings
 from ._analysis.layers import analyse_layers, best_choice
-from ._analysis.projection import as_state, project, transform
 from ._analysis.results import fitted_attributes
-from ._analysis.study import Study
+from ._analysis.setup import Study
+from ._base import NetworkEstimator
 from ._display.summary import SummaryTable, summarise
-from ._network import NetworkMixin, Reading, check_distinct_rows, keeps_order
-from ._support.arrays import to_numpy
-from ._support.checks import check_choice, check_each, check_flag, check_fraction, check_positive
-from ._support.targets import TASKS, check_classes_seen, check_targets
+from ._inputs.sources import check_distinct_rows, is_array_like, keeps_order
+from ._kpca.decomposition import Decomposition, Settings
+from ._kpca.projection import as_state, projector
+from ._layers.extractor import Reading
+from ._utils.arrays import to_numpy
+from ._utils.checks import check_choice, check_each, check_flag, check_fraction, check_positive
+from ._utils.modes import default_modes
+from ._utils.targets import TASKS, check_classes_seen, check_targets
 
 
-class KernelRelevantDimension(
-    NetworkMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
-):
+class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
     """Measure how simply and how accurately each layer of a network represents a task.
 
     For each layer and kernel width, a linear model is fitted on the d leading kernel principal
@@ -203,16 +204,18 @@ class KernelRelevantDimension(
         self.random_state = random_state
         self.verbose = verbose
 
+    @default_modes()
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Analyse each layer.
 
         y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
         entry of `groups`, such as one patient's, stay on one side of every split.
         """
-        if hasattr(self, "best_layer_"):
-            del self.best_layer_  # A refit that fails must not look fitted.
-        reading, study = self._read_for_study(X, y, groups)
-        analyses = analyse_layers(reading.activations, reading.device, study, self)
+        extractor = self._new_extractor(self.layers)
+        reading, study = self._read_for_study(extractor, X, y, groups)
+        analyses = analyse_layers(
+            reading.activations, reading.device, study, self, extractor.verbose
+        )
         for name, value in fitted_attributes(analyses, study).items():
             setattr(self, name, value)
         self.analysed_rows_ = study.rows if keeps_order(X) else None
@@ -228,26 +231,27 @@ class KernelRelevantDimension(
         self._weights = to_numpy(point.weights).T
         self._intercept = to_numpy(point.intercept) + study.target_offset()
         self._class_weights = study.class_weights()
+        self._keep_extractor(extractor, [self.best_layer_])
         return self
 
+    @default_modes()
     def transform(self, X: Any) -> np.ndarray:
         """Return the best choice's whitened components: shape (n_samples, best_n_components_)."""
-        check_is_fitted(self, "best_layer_")
-        blocks = self._read_blocks(X, self.best_layer_)
-        return transform(self._projection, blocks, self._count_rows(X), cache=self.cache)
+        extractor = self._fitted_extractor()
+        return extractor.apply(
+            projector(self._projection, self.cache), self._validate(X, reset=False)
+        )
 
+    @default_modes()
     def predict(self, X: Any) -> np.ndarray:
         """Return the answer of the best choice's linear model."""
-        return np.concatenate([self._answer(components) for components, _ in self._components(X)])
+        return self._fitted_extractor().apply(self._answer, self._validate(X, reset=False))
 
+    @default_modes()
     def score(self, X: Any, y: Any = None, groups: Any = None) -> float:
         """Return minus the error of `predict`, weighted by `class_weight`. Groups play no part."""
-        blocks = [
-            (self._answer(c), labels) for c, labels in self._components(X, any_order=y is None)
-        ]
-        answers = np.concatenate([answer for answer, _ in blocks])
-        if y is None and blocks[0][1] is not None:
-            y = np.concatenate([labels for _, labels in blocks])
+        extractor = self._fitted_extractor()
+        answers, y = extractor.apply_with_targets(self._answer, self._validate(X, reset=False), y)
         y = check_targets(y)
         if y.shape != answers.shape:
             raise ValueError(f"y has shape {y.shape}, but the predictions have {answers.shape}.")
@@ -260,9 +264,10 @@ class KernelRelevantDimension(
 
     def summary(self) -> SummaryTable:
         """Return a table with one line for each layer: text, which a notebook shows as HTML."""
-        check_is_fitted(self, "best_layer_")
+        check_is_fitted(self)
         return summarise(self)
 
+    @default_modes()
     def __call__(self, estimator: Any, X: Any, y: Any = None, groups: Any = None) -> float:
         """Score a fitted estimator by its representation of these rows. Higher is better.
 
@@ -271,7 +276,7 @@ class KernelRelevantDimension(
         """
         return scoring.score(self, estimator, X, y, groups)
 
-    def _read_for_study(self, X: Any, y: Any, groups: Any) -> tuple[Reading, Study]:
+    def _read_for_study(self, extractor: Any, X: Any, y: Any, groups: Any) -> tuple[Reading, Study]:
         """Check everything that can be checked, and only then run the network."""
         if not isinstance(self.sigma, str):
             check_each(check_positive, "sigma", np.atleast_1d(self.sigma).tolist())
@@ -284,25 +289,23 @@ class KernelRelevantDimension(
         if not (self.n_jobs is None or (isinstance(self.n_jobs, Integral) and self.n_jobs != 0)):
             raise ValueError(f"n_jobs must be None or a non-zero integer; got {self.n_jobs!r}.")
         check_distinct_rows(X)
-        settings, studies = Settings.of(self), []
-
-        def plan(y: Any) -> None:
-            studies.append(study := Study.plan(self, y, groups))
-            settings.require_memory(len(study.rows), study.n_components)
-
-        def split(_: Any) -> tuple[np.ndarray, np.ndarray]:
-            return studies[0].training_rows, studies[0].rows
-
+        X = self._validate(X, reset=True)
+        if self.train_network:
+            X, y = extractor.at_hand(X, y)
+        study = (
+            None
+            if y is None and not is_array_like(X) and not self.train_network
+            else Study.plan(self, y, groups)
+        )
+        if study:
+            Settings.of(self).require_memory(len(study.rows), study.n_components)
+        split = (study.training_rows, study.rows) if study and self.train_network else None
         in_order = groups is not None or not isinstance(self.cv, str | int)
-        reading = self._fit_network(X, y, self.layers, split=split, check_y=plan, in_order=in_order)
-        return reading, studies[0]
+        reading = extractor.fit_read(X, y, split=split, in_order=in_order)
+        return reading, study or Study.plan(self, reading.y, groups)
 
-    def _components(self, X: Any, *, any_order: bool = False) -> Iterator[tuple[np.ndarray, Any]]:
-        check_is_fitted(self, "best_layer_")
-        blocks = self._read_blocks(X, self.best_layer_, any_order=any_order)
-        return project(self._projection, blocks, cache=self.cache)
-
-    def _answer(self, components: np.ndarray) -> np.ndarray:
+    def _answer(self, block: Any) -> np.ndarray:
+        components = projector(self._projection, self.cache)(block)
         scores = components[:, : len(self._weights)] @ self._weights + self._intercept
         if self.classes_ is not None:
             return self.classes_[scores.argmax(axis=1)]
@@ -315,5 +318,4 @@ class KernelRelevantDimension(
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

@@ -1,20 +1,21 @@
 """How alike two layers' representations are."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from sklearn.utils import Bunch
 
-from ._network import check_fixed_order
-from ._network.fixed import read_layers
-from ._numerics.cka import cka, linear_sums, rbf_sums
-from ._support.arrays import to_numpy
-from ._support.checks import check_choice, check_flag, check_fraction
+from ._inputs.sources import check_fixed_order
+from ._kernels.cka import cka, linear_sums, rbf_sums
+from ._layers.extractor import LayerExtractor, Reading
+from ._utils.arrays import to_numpy
+from ._utils.checks import check_choice, check_flag, check_fraction
+from ._utils.modes import default_modes
 
 _Layers = str | int | Sequence[str | int]
 
 
+@default_modes()
 def layer_cka(
     network: Any,
     X: Any,
@@ -94,9 +95,11 @@ def layer_cka(
         check_fixed_order(X)
         check_fixed_order(other_X)
 
-    read = partial(
-        read_layers, pooling=pooling, batch_size=batch_size, dtype=dtype, device=device, cache=cache
-    )
+    def read(network: Any, X: Any, layers: _Layers) -> Reading:
+        return LayerExtractor(network, layers, pooling, batch_size, dtype, device, cache).fit_read(
+            X
+        )
+
     first = second = read(network, X, layers)
     matrices = list(first.activations.values())
     n_rows, fewest = len(matrices[0]), 4 if debiased else 2

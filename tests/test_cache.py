@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from sklearn_deepkernel._support import store
-from sklearn_deepkernel._support.store import fingerprint
+from sklearn_deepkernel import _cache as store
+from sklearn_deepkernel._cache import fingerprint
 
 
 @pytest.fixture

@@ -1,1 +1,1 @@
-"""The steps of kernel PCA and of the layer-wise analysis, between estimator and mathematics."""
+"""How well a representation serves a task: error curves, held-out errors and their tests."""

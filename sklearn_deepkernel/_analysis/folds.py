@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import check_cv
 
-from .._support.targets import Targets, check_targets
+from .._utils.targets import Targets, check_targets
 
 Fold = tuple[np.ndarray, np.ndarray]
 

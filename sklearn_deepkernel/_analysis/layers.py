@@ -10,14 +10,15 @@ from joblib import effective_n_jobs
 from sklearn.utils.parallel import Parallel, delayed
 from torch import Tensor
 
-from .._numerics.curves import CurvePoint, error_curve
-from .._numerics.relevance import Relevance, relevant_dimension
-from .._numerics.spectrum import Spectrum, Summary, Width
-from .._support import memory
-from .._support.arrays import to_numpy, to_tensor
-from .._support.progress import progress
-from .decomposition import Decomposition, Settings
-from .study import Study
+from .._kpca.decomposition import Decomposition, Settings
+from .._kpca.spectrum import Spectrum, Summary, Width
+from .._utils import memory
+from .._utils.arrays import to_numpy, to_tensor
+from .._utils.modes import default_modes
+from .._utils.progress import progress
+from .curves import CurvePoint, error_curve
+from .relevance import Relevance, relevant_dimension
+from .setup import Study
 
 
 class Choice(NamedTuple):
@@ -51,7 +52,11 @@ class LayerAnalysis(NamedTuple):
 
 
 def analyse_layers(
-    activations: Mapping[str, Tensor], device: torch.device, study: Study, estimator: Any
+    activations: Mapping[str, Tensor],
+    device: torch.device,
+    study: Study,
+    estimator: Any,
+    verbose: bool | str = False,
 ) -> dict[str, LayerAnalysis]:
     """Analyse each layer at the widths that the estimator's parameters give."""
     settings, workers = Settings.of(estimator), effective_n_jobs(estimator.n_jobs)
@@ -64,7 +69,7 @@ def analyse_layers(
     )
     jobs = []
     for layer, rows in activations.items():
-        with torch.autocast(device.type, enabled=False):
+        with default_modes():
             unkeyed = Decomposition(rows, device, settings._replace(cache=False))
             sigmas = sorted(set(unkeyed.sigmas(estimator.sigma, estimator.quantiles)))
         middle = sigmas[len(sigmas) // 2]
@@ -76,7 +81,7 @@ def analyse_layers(
             jobs.append((layer, delayed(_analyse_widths)(*arguments)))
 
     results = Parallel(estimator.n_jobs, return_as="generator")(job for _, job in jobs)
-    results = progress(results, len(jobs), "Analysing layers", estimator.verbose)
+    results = progress(results, len(jobs), "Analysing layers", verbose)
     by_layer = itertools.groupby(zip(jobs, results, strict=True), key=lambda pair: pair[0][0])
     return {layer: LayerAnalysis.merge([part for _, part in parts]) for layer, parts in by_layer}
 
@@ -94,7 +99,7 @@ def _analyse_widths(
     labels = Y - Y.mean(dim=0)
     labels /= labels.abs().max().clamp(min=1e-300)  # Alignment has no scale, but float32 has.
     widths = [Width(sigma, labels if sigma == summarised else None) for sigma in sigmas]
-    with torch.autocast(device.type, enabled=False):
+    with default_modes():
         spectra = Decomposition(rows, device, settings).spectra(widths, k)
         curve, relevance = probe_bases([spectrum.vectors[:, :k] for spectrum in spectra], study)
     kernels = [spectrum._replace(vectors=spectrum.values.new_empty(0)) for spectrum in spectra]

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._numerics.spectrum import Summary
-from .._support.arrays import to_numpy
+from .._kpca.spectrum import Summary
+from .._utils.arrays import to_numpy
 from .layers import Choice, LayerAnalysis
-from .study import Study
+from .setup import Study
 
 _BY_D = {
     "sigma": "sigmas_",

@@ -9,12 +9,12 @@ from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from .._network import ends_in_skorch_net
-from .._numerics.curves import CurvePoint
-from .._numerics.feature_bases import ordered_basis, principal_basis
-from .._numerics.relevance import Relevance
+from .._kpca.feature_bases import ordered_basis, principal_basis
+from .._models.unwrapping import ends_in_skorch_net
+from .curves import CurvePoint
 from .layers import analyse_layers, best_choice, probe_bases
-from .study import log_grid
+from .relevance import Relevance
+from .setup import log_grid
 
 METRICS = ("error", "area", "dimension")
 
@@ -37,7 +37,9 @@ def score(scorer: Any, estimator: Any, X: Any, y: Any, groups: Any) -> float:
                 "This scorer needs a fitted skorch net, a transformer, or a Pipeline with one of "
                 f"those; got {type(estimator).__name__}, which has no representation to analyse."
             )
-    reading, study = analysis._read_for_study(X, y, groups)
+    reading, study = analysis._read_for_study(
+        analysis._new_extractor(analysis.layers), X, y, groups
+    )
     activations = dict(reading.activations)
     if is_network and np.array_equal(scorer.layers, "auto") and len(activations) > 1:
         activations.pop("input", None)

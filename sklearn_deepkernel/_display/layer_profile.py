@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .._support.checks import check_count
+from .._utils.checks import check_count
 from . import drawing, fitted
 
 if TYPE_CHECKING:

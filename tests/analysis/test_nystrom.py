@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import KernelCenterer
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
-from sklearn_deepkernel._analysis import decomposition
+from sklearn_deepkernel._kpca import decomposition
 
 
 @pytest.fixture(scope="module")

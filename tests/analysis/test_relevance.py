@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
-from sklearn_deepkernel._numerics.relevance import leave_one_out_error, two_component_model
+from sklearn_deepkernel._analysis.relevance import leave_one_out_error, two_component_model
 
 REFERENCE = json.loads((Path(__file__).parent / "rde_reference.json").read_text())
 PROBLEMS = pytest.mark.parametrize("problem", REFERENCE.values(), ids=REFERENCE.keys())

@@ -15,7 +15,7 @@ from torch import nn
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
 from sklearn_deepkernel._analysis import layers
-from sklearn_deepkernel._support.progress import progress
+from sklearn_deepkernel._utils.progress import progress
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from sklearn_deepkernel import (
     LayerKernelPCA,
     SupervisedKernelInit,
 )
-from sklearn_deepkernel._support import memory
+from sklearn_deepkernel._utils import memory
 
 
 @pytest.mark.parametrize("solver", ["exact", "nystrom"])

@@ -14,8 +14,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
 
 from sklearn_deepkernel import LayerKernelPCA, clear_cache
-from sklearn_deepkernel._analysis import decomposition
-from sklearn_deepkernel._numerics import exact, nystrom
+from sklearn_deepkernel._kpca import decomposition, exact, nystrom
 
 
 def spy(module, name):

@@ -11,7 +11,7 @@ from skorch import NeuralNetClassifier
 from torch import nn
 
 from sklearn_deepkernel import KernelRelevantDimension
-from sklearn_deepkernel._support.targets import resolve_task
+from sklearn_deepkernel._utils.targets import resolve_task
 
 X, y = load_iris(return_X_y=True)
 NAMES = np.array(["z", "m", "a"])

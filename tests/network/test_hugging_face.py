@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from raw_reader import RawReader, assert_close, read, read_all
-
 from sklearn_deepkernel._network.identity import identify
 
 transformers = pytest.importorskip("transformers")

@@ -11,7 +11,7 @@ from skorch.helper import SliceDataset, SliceDict
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from sklearn_deepkernel._support.arrays import to_tensor
+from sklearn_deepkernel._utils.arrays import to_tensor
 
 pd = pytest.importorskip("pandas")
 

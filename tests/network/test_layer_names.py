@@ -5,7 +5,8 @@ import torch
 from raw_reader import RawReader, assert_close, read, read_all
 from torch import nn
 
-from sklearn_deepkernel._network import list_layers, select_modules
+from sklearn_deepkernel._activations import list_layers
+from sklearn_deepkernel._layers.names import select_modules
 
 
 class Functional(nn.Module):

@@ -9,12 +9,12 @@ import pytest
 import torch
 from raw_reader import RawReader, assert_close, read
 from sklearn.base import clone
+from sklearn_deepkernel._network.identity import identify
 from torch import nn
 from torch.utils.data import DataLoader
 
-from sklearn_deepkernel._network.identity import identify
-from sklearn_deepkernel._network.reader import Reader
-from sklearn_deepkernel._support.store import clear_cache
+from sklearn_deepkernel._cache import clear_cache
+from sklearn_deepkernel._layers.reader import Reader
 
 CEILING = 50.0
 settings = types.ModuleType("settings")

@@ -19,7 +19,7 @@ from skorch import NeuralNetClassifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from sklearn_deepkernel._network import ends_in_skorch_net
+from sklearn_deepkernel._models.unwrapping import ends_in_skorch_net
 
 
 @pytest.fixture

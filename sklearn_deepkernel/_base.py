@@ -1,0 +1,136 @@
+"""What the estimators that take a network share: cloning, pickling, and their extractor."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from ._cache import new_token
+from ._inputs.validation import validate
+from ._layers.extractor import LayerExtractor
+from ._migrations import FORMAT, migrate
+from ._models.copies import eval_copy, sharing_equal_weights
+from ._models.templates import clone_template
+from ._models.unwrapping import ends_in_skorch_net, portable, split_network
+
+_READING = ("pooling", "batch_size", "dtype", "device", "cache", "train_network", "random_state")
+
+
+class VersionedEstimator(BaseEstimator):
+    """Pickles with a format version, and opens the pickles of earlier formats."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_format": FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrate(state))
+
+
+class NetworkEstimator(VersionedEstimator):
+    """Keeps a fixed network's weights out of scikit-learn's reach, and holds its extractor.
+
+    ``clone`` would drop a fitted skorch net's weights, and ``set_params`` would randomise them
+    in place. A template is cloned and searched like any other nested estimator.
+    """
+
+    network: Any
+    train_network: bool = False
+    _extractor: LayerExtractor
+
+    def __sklearn_clone__(self) -> Self:
+        stand_in = object.__new__(type(self))
+        vars(stand_in).update(vars(self), network=None)
+        twin = BaseEstimator.__sklearn_clone__(stand_in)
+        twin.network = clone_template(self.network) if _is_set(self.train_network) else self.network
+        # A search clones its estimator once, and then clones that clone for each fit.
+        twin._search = vars(self).get("_search") or new_token()
+        return twin
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get this estimator's parameters. Those of a fixed network are not among them."""
+        if not deep or _is_set(self.train_network):
+            return super().get_params(deep=deep)
+        return {k: v for k, v in super().get_params().items() if not k.startswith("network__")}
+
+    def set_params(self, **params: Any) -> Self:
+        """Set this estimator's parameters. Those of a fixed network cannot be set."""
+        if nested := [name for name in params if name.startswith("network__")]:
+            if not _is_set(params.get("train_network", self.train_network)):
+                raise ValueError(
+                    f"Cannot set {nested[0]!r}: the network is fixed, and skorch would reset its "
+                    "weights. Set train_network=True to train a copy of it in every fit."
+                )
+            params["network"] = clone_template(params.get("network", self.network))
+        return super().set_params(**params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if not _is_set(self.train_network):
+            state["network"] = portable(self.network)
+        elif ends_in_skorch_net(self.network, fitted=True):
+            state["network"] = clone_template(self.network)
+        if "_extractor" in state:
+            state["_extractor"] = self._extractor.to_state()
+        if state.get("module_") is not None:
+            _, original = split_network(state["network"])
+            state["module_"] = sharing_equal_weights(state["module_"], original)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if (module := vars(self).get("module_")) is not None:
+            self.module_: Any = eval_copy(module)  # In the pickle it shares the network's weights.
+        if (stored := vars(self).get("_extractor")) is not None:
+            self._extractor = LayerExtractor(**stored, module=self.module_)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_extractor" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        if tags.transformer_tags is not None:
+            tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def _new_extractor(self, layers: Any, **options: Any) -> LayerExtractor:
+        """Start a fit. Until `_keep_extractor` ends it, the estimator is not fitted."""
+        vars(self).pop("_extractor", None)
+        search = vars(self).pop("_search", None)
+        verbose = vars(self).get("verbose", False)
+        parameters = {name: value for name, value in vars(self).items() if name in _READING}
+        return LayerExtractor(
+            self.network,
+            layers,
+            **parameters | options,
+            search=search,
+            verbose=False if search and verbose == "auto" else verbose,
+        )
+
+    def _keep_extractor(self, extractor: LayerExtractor, layers: list[str] | None = None) -> None:
+        """End a fit. New rows are read at these layers, or at all that `fit` read."""
+        self.pooling_ = extractor.poolings
+        self._extractor = extractor if layers is None else extractor.select(layers)
+        self.module_ = self._extractor.module
+
+    def _fitted_extractor(self) -> LayerExtractor:
+        """Return the extractor, with the parameters that may change after `fit`."""
+        check_is_fitted(self)
+        changing = {
+            name: vars(self)[name] for name in ("batch_size", "cache") if name in vars(self)
+        }
+        return replace(self._extractor, **changing, module=self.module_, verbose=False)
+
+    def _validate(self, X: Any, *, reset: bool) -> Any:
+        """Check X, and note or compare its features."""
+        return validate(
+            self, X, reset=reset, plain=(self.network if reset else self.module_) is None
+        )
+
+
+def _is_set(flag: Any) -> bool:
+    """Read a flag that fit has not checked yet."""
+    return flag is True or flag is np.True_

@@ -1,0 +1,1 @@
+"""The mathematics of Mitrovic et al.: features, their closed form, and weights."""

@@ -1,0 +1,50 @@
+"""Building the default network, and handing results back to the user's own."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._inputs.tables import PLAIN, Batch
+from .._utils import memory
+from .._utils.checks import check_count
+
+
+def mlp(sample: Batch, hidden_layer_sizes: Any, n_outputs: int) -> nn.Sequential:
+    """Return a ReLU network for such rows: float64 if they are, and otherwise float32."""
+    if PLAIN not in sample:
+        raise ValueError("X has named inputs, so it needs a network that takes them.")
+    sizes = [hidden_layer_sizes] if np.ndim(hidden_layer_sizes) == 0 else list(hidden_layer_sizes)
+    for size in sizes:
+        check_count("Each of hidden_layer_sizes", size)
+    rows = sample[PLAIN]
+    dtype = torch.float64 if rows.dtype == torch.float64 else torch.float32
+    shapes = list(itertools.pairwise([rows[0].numel(), *map(int, sizes), n_outputs]))
+    n_weights = sum(map(math.prod, shapes))
+    what = f"A network of {n_weights:,} weights"
+    memory.require(n_weights * dtype.itemsize, what, "Lower hidden_layer_sizes.")
+    layers: list[nn.Module] = [nn.Flatten()] if rows.ndim > 2 else []
+    for shape in shapes:
+        layers += [nn.Linear(*shape, dtype=dtype, device="cpu"), nn.ReLU()]
+    return nn.Sequential(*layers[:-1]).eval()
+
+
+@torch.no_grad()
+def copy_state(source: nn.Module, names: list[str], target: nn.Module) -> None:
+    """Write some layers of a copy into the original's own tensors, which its optimiser holds."""
+    layers = [source.get_submodule(name) for name in names]
+    changed = {id(tensor) for layer in layers for tensor in _tensors(layer)}
+    for new, old in zip(_tensors(source), _tensors(target), strict=True):
+        if id(new) in changed:
+            if nn.parameter.is_lazy(old):
+                old.materialize(new.shape)
+            old.copy_(new)
+
+
+def _tensors(module: nn.Module) -> list[Any]:
+    """Return the parameters and running statistics. Other buffers may come and go."""
+    statistics = (buffer for name, buffer in module.named_buffers() if "running_" in name)
+    return [*module.parameters(), *statistics]

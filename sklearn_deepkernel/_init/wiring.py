@@ -1,0 +1,110 @@
+"""What becomes of each layer's output, found by following it through one forward pass.
+
+Watching torch's functions rather than its modules also sees ``F.relu(x)`` and ``x + y``.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._layers.probe import ShapeProbe
+from .._layers.tracing import entries, main_tensor
+
+SETTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NON_LINEARITIES = {
+    *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "hardtanh", "softplus"),
+    *("gelu", "silu", "mish", "hardswish", "elu", "selu", "celu"),
+    *("sigmoid", "tanh", "softmax", "log_softmax"),
+}
+
+
+@dataclass
+class Wiring:
+    """What happens to a layer's output before it meets other weights."""
+
+    activation: str | None = None
+    """The name of the first non-linearity."""
+    normalized: bool = False
+    """Whether a normalisation comes before that."""
+    added: bool = False
+    """Whether it joins a skip connection before that."""
+    reaches_output: bool = False
+
+
+def trace_wiring(probe: ShapeProbe) -> dict[str, Wiring]:
+    """Return the wiring of each linear or convolutional layer that runs, in execution order."""
+    follower = _Follower()
+    handles = [
+        layer.register_forward_hook(partial(follower.start, name))
+        for name, layer in probe.module.named_modules()
+        if isinstance(layer, SETTABLE)
+    ]
+    inputs = probe.feeder.cast(probe.sample)
+    try:
+        with follower:
+            output = probe.feeder.call(inputs)
+    finally:
+        for handle in handles:
+            handle.remove()
+    for name, _ in follower.sources(main_tensor(output)):
+        follower.wirings[name].reaches_output = True
+    return follower.wirings
+
+
+class _Follower(TorchFunctionMode):
+    """Marks each tensor with the layers that it comes from, and whether it was activated since."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.wirings: dict[str, Wiring] = {}
+        # The tensors are kept, so that their ids are not reused.
+        self._marks: dict[int, tuple[Tensor, set[tuple[str, bool]]]] = {}
+
+    def start(self, name: str, layer: nn.Module, args: Any, output: Any) -> None:
+        self.wirings.setdefault(name, Wiring())
+        self._marks[id(output)] = output, {(name, False)}
+
+    def sources(self, tensor: Any) -> set[tuple[str, bool]]:
+        return self._marks.get(id(tensor), (tensor, set()))[1]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operation = getattr(func, "__name__", "").strip("_")
+        operands = list(_tensors((args, kwargs)))
+        has_weights = any(isinstance(t, nn.Parameter) and t.ndim > 1 for t in operands)
+        if operation.startswith(("linear", "conv")) or (has_weights and "norm" not in operation):
+            return result
+        marks = set().union(*map(self.sources, operands))
+        for name in {name for name, activated in marks if not activated}:
+            gated = operation == "mul" and (name, True) in marks
+            self._note(self.wirings[name], operation, len(operands), gated)
+        if operation in _NON_LINEARITIES:
+            marks = {(name, True) for name, _ in marks}
+        for tensor in _tensors(result):
+            self._marks[id(tensor)] = tensor, marks
+        return result
+
+    def _note(self, wiring: Wiring, operation: str, n_operands: int, gated: bool) -> None:
+        if gated and wiring.activation in ("sigmoid", "tanh"):
+            wiring.activation = "gelu"  # x times a squashed x: a rectifier that is written out.
+        elif wiring.activation is None:
+            if operation in _NON_LINEARITIES:
+                wiring.activation = operation
+            elif operation.endswith("_norm"):
+                wiring.normalized |= not wiring.added
+            elif operation in ("add", "iadd") and n_operands > 1:
+                wiring.added = True
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    else:
+        for part in entries(value).values():
+            yield from _tensors(part)

@@ -1,0 +1,205 @@
+"""Whatever users pass as X, as a source of batches."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import skorch.dataset
+import torch
+from torch import nn
+from torch.utils import data
+
+from .._utils.randomness import OwnRandomness
+from .tables import NO_ROWS, Batch, Labels, Table, collate, is_dict, split_labels, to_table
+
+# Items that are fetched from a Dataset before the size of a batch is known.
+_FIRST_ITEMS = 2
+
+
+class Stream:
+    """The rows of a Dataset or DataLoader, read once and together with their labels."""
+
+    def __init__(self, X: Any, pad_id: int) -> None:
+        self.n_rows = count_rows(X)
+        self._X, self._pad_id = X, pad_id
+        self._size = _FIRST_ITEMS
+        self._fingerprints: list[np.ndarray] = []
+        self._tables = self._fetch()
+        first = next(self._tables, None)
+        if first is None:
+            raise ValueError(NO_ROWS)
+        self._first = first
+
+    def sample(self) -> Batch:
+        """Return two rows to try a network on."""
+        return self._first.sample()
+
+    def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
+        """Yield all rows, in batches no larger than `size` or than the loader's own."""
+        self._size = size
+        labelled = not _has_placeholder_labels(self._X)
+        for table in itertools.chain([self._first], self._tables):
+            self._fingerprints.append(table.fingerprints())
+            for batch, labels in table.batches(size):
+                yield batch, labels if labelled else None
+
+    def fingerprints(self) -> np.ndarray:
+        """Return a number for each row that has been read, which is equal for equal rows."""
+        return np.concatenate(self._fingerprints)
+
+    def _fetch(self) -> Iterator[Table]:
+        # Shuffling and augmentation draw random numbers, and so does starting any DataLoader.
+        randomness = OwnRandomness(generators=_generators(self._X))
+        tables = self._convert()
+        while True:
+            with randomness.active():
+                table = next(tables, None)
+            if table is None:
+                return
+            yield table
+
+    def _convert(self) -> Iterator[Table]:
+        X = self._X
+        if isinstance(X, data.DataLoader):
+            for batch in X:
+                yield to_table(*split_labels(batch), self._pad_id)
+            return
+        items = iter(X) if isinstance(X, data.IterableDataset) else (X[i] for i in range(len(X)))
+        while chunk := list(itertools.islice(items, self._size)):
+            yield collate(chunk, self._pad_id)
+
+
+Source = Table | Stream
+
+
+def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = True) -> Source:
+    """Wrap X for reading in batches. The module, if any, says how it takes its inputs."""
+    if not any_order:
+        check_fixed_order(X)
+    if isinstance(X, Table):
+        return X
+    pad_id = getattr(getattr(module, "config", None), "pad_token_id", None) or 0
+    if type(X) is data.TensorDataset:
+        return to_table(*split_labels(X.tensors))
+    if isinstance(X, list) and _holds_items(X):
+        return collate(X, pad_id)
+    if isinstance(X, data.Dataset | data.DataLoader) or _holds_items(X):
+        return Stream(X, pad_id)
+    if module is not None and hasattr(X, "columns") and _takes_columns(module, X.columns):
+        return to_table({name: np.asarray(X[name])[:, None] for name in X.columns})
+    return to_table(X, pad_id=pad_id)
+
+
+def check_fixed_order(X: Any) -> None:
+    """Refuse a DataLoader that does not give all its rows in the same order every time."""
+    if not keeps_order(X):
+        raise ValueError(
+            "X is a DataLoader that shuffles or drops rows, so they would not line up with y or "
+            "with the result. Use shuffle=False and drop_last=False. To fit or score on a "
+            "shuffling loader, let it yield the labels and leave y out."
+        )
+
+
+def check_distinct_rows(X: Any) -> None:
+    """Refuse a DataLoader that gives a row more than once, as it would land in two folds."""
+    sampler = getattr(getattr(X, "batch_sampler", None), "sampler", None)
+    oversamples = isinstance(sampler, data.RandomSampler) and len(sampler) > len(X.dataset)
+    if getattr(sampler, "replacement", False) or oversamples:
+        raise ValueError(
+            "X is a DataLoader that draws rows with replacement, so copies of a row would be on "
+            "both sides of a split. Use a loader with no sampler, and class_weight='balanced' "
+            "if the sampler evened out the classes."
+        )
+
+
+def is_array_like(X: Any) -> bool:
+    """Tell arrays, data frames, sparse matrices and lists of rows from dicts and datasets."""
+    batched = isinstance(X, Table | data.Dataset | data.DataLoader)
+    return not (batched or is_dict(X) or _holds_items(X))
+
+
+def count_rows(X: Any) -> int | None:
+    """Return the number of rows that X announces, without reading them."""
+    if isinstance(X, Table):
+        return X.n_rows
+    if is_dict(X):
+        return next((count_rows(value) for value in X.values() if value is not None), 0)
+    if isinstance(X, data.DataLoader):
+        if X.batch_size is None or not isinstance(X.sampler, Sized):
+            return None
+        return len(X) * X.batch_size if X.drop_last else len(X.sampler)
+    if hasattr(X, "shape"):
+        return next(iter(X.shape), None)
+    return len(X) if isinstance(X, Sized) else None
+
+
+def gather(source: Source) -> Table:
+    """Read a source into memory, for work that needs its rows more than once."""
+    if isinstance(source, Table):
+        return source
+    batches, labels = zip(*source.batches(256), strict=True)
+    columns = {}
+    for name in batches[0]:
+        parts = [batch[name] for batch in batches]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise ValueError("The batches of X differ in shape. Pad all rows to one length.")
+        columns[name] = torch.cat(parts)
+    return Table(columns, join_labels(labels))
+
+
+def join_labels(parts: Any) -> Labels:
+    """Concatenate the labels of consecutive batches, if all have labels of one shape."""
+    if any(part is None or part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return None
+    return np.concatenate(parts)
+
+
+def _holds_items(X: Any) -> bool:
+    """Tell a sequence of dicts or (input, label) pairs, as a fold of a Dataset is."""
+    if isinstance(X, Mapping) or hasattr(X, "__array__") or hasattr(X, "tocsr"):
+        return False
+    if not (hasattr(X, "__getitem__") and hasattr(X, "__len__") and len(X)):
+        return False
+    item = X[0]
+    if not (isinstance(item, tuple) and len(item) == 2):
+        return isinstance(item, Mapping)
+    inputs, _ = item
+    return isinstance(inputs, Mapping) or bool(getattr(inputs, "shape", ()))
+
+
+def _takes_columns(module: nn.Module, columns: Any) -> bool:
+    """Tell a module written for skorch, which passes a data frame column by column."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    parameters = inspect.signature(module.forward).parameters
+    only_keywords = [p.kind for p in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
+    return only_keywords or all(name in parameters for name in columns)
+
+
+def keeps_order(X: Any) -> bool:
+    """Tell whether X gives all its rows in their own order, as far as its settings show."""
+    if not isinstance(X, data.DataLoader):
+        return True
+    if X.drop_last or not X.in_order:
+        return False
+    if isinstance(X.dataset, data.IterableDataset):
+        return X.num_workers <= 1
+    sampler: Any = X.sampler if X.batch_sampler is None else X.batch_sampler
+    if type(sampler) is data.BatchSampler and not sampler.drop_last:
+        sampler = sampler.sampler
+    return isinstance(sampler, data.SequentialSampler | range | list)
+
+
+def _generators(X: Any) -> list[torch.Generator]:
+    owners = [X, getattr(X, "sampler", None)] if isinstance(X, data.DataLoader) else []
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [one for one in found if isinstance(one, torch.Generator)]
+
+
+def _has_placeholder_labels(X: Any) -> bool:
+    """Tell a skorch Dataset without y, which yields zeros in its place."""
+    while isinstance(X, data.DataLoader | data.Subset):
+        X = X.dataset
+    return isinstance(X, skorch.dataset.Dataset) and X.y is None

@@ -1,0 +1,1 @@
+"""Kernels, the distances under them, and the similarity of two kernels."""

@@ -1,0 +1,1 @@
+"""Kernel PCA: the exact, Lanczos and Nyström solvers, over any kernel."""

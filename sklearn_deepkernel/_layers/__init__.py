@@ -1,0 +1,1 @@
+"""`LayerExtractor` and its parts: layers' names, hooks, shapes, padding and pooling."""

@@ -1,0 +1,45 @@
+"""Pickled states of earlier formats, brought up to today's.
+
+| Format | Written by |
+| --- | --- |
+| 1 | 0.1.0, whose pickles carry no number |
+| 2 | 0.2.0 |
+"""
+
+from typing import Any
+
+State = dict[str, Any]
+
+FORMAT = 2
+
+
+def migrate(state: State) -> State:
+    """Return the state in today's format, without its number."""
+    state = dict(state)
+    stored = state.pop("_format", 1)
+    if stored > FORMAT:
+        raise ValueError(
+            f"This estimator was pickled in format {stored} by a later sklearn-deepkernel. This "
+            f"one reads up to format {FORMAT}: upgrade it."
+        )
+    for step in [_from_format_1][stored - 1 :]:
+        step(state)
+    return state
+
+
+def _from_format_1(state: State) -> None:
+    if "_plan" in state and "pooling_" in state:
+        state["_extractor"] = _extractor_from_format_1(state)
+
+
+def _extractor_from_format_1(state: State) -> State:
+    plan, widths = state.pop("_plan"), state.pop("_widths")
+    layers = [state["best_layer_"]] if "best_layer_" in state else list(plan["layers"])
+    shared = ("pooling", "batch_size", "dtype", "device", "train_network")
+    return {name: state[name] for name in shared} | {
+        "layers": layers,
+        "keep_sparse": "_levels" in state,
+        "transformers": state.pop("_transformers"),
+        "plan": plan | {"layers": {name: plan["layers"][name] for name in layers}},
+        "widths": widths,
+    }

@@ -1,0 +1,1 @@
+"""The user's model: unwrapping, copying and calling it, and training a template."""

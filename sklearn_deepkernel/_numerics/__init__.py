@@ -1,1 +1,0 @@
-"""The mathematics: tensors in, tensors out. Nothing here knows of networks or estimators."""
