@@ -11,6 +11,13 @@ from sklearn.pipeline import make_pipeline
 DIMS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50)
 
 
+def solvers(n_rows):
+    """Return the solvers that may be the quickest at that size, the most exact first."""
+    if n_rows > 20_000:
+        return ["nystroem"]
+    return ["arpack", "randomized"] + ["dense"] * (n_rows <= 500)
+
+
 def forward(module, X):
     with torch.no_grad():
         batches = torch.from_numpy(X).split(1024)
@@ -28,13 +35,15 @@ def stages(module, X, pool=lambda layer: layer):
 
 def widths(X, quantiles):
     """Return quantiles of the distances within a sample: the one that we take, for equal curves."""
-    if len(X) > 1024:
-        X = X[np.random.default_rng(0).choice(len(X), 1024, replace=False)]
-    distances = euclidean_distances(X)[np.triu_indices(len(X), 1)]
+    if X.shape[0] > 1024:
+        X = X[np.random.default_rng(0).choice(X.shape[0], 1024, replace=False)]
+    distances = euclidean_distances(X)[np.triu_indices(X.shape[0], 1)]
     return np.quantile(distances[distances > 0], quantiles)
 
 
 def kernel_pca(k, sigma, solver):
+    if solver == "nystroem":
+        return nystroem_pca(k, sigma)
     gamma = 1 / (2 * float(sigma) ** 2)
     return KernelPCA(k, kernel="rbf", gamma=gamma, eigen_solver=solver, random_state=0)
 
@@ -44,30 +53,29 @@ def nystroem_pca(k, sigma):
     return make_pipeline(features, PCA(k, random_state=0, copy=False))
 
 
-def analysis(layers, y, folds, dims=DIMS, solver="randomized"):
+def analysis(layers, y, folds, solver, dims=DIMS, tol=1e-4):
     """Return training and cross-validated errors, with shape (2, layers, dims)."""
-    return np.stack([_curves(X, y, folds, dims, solver) for X in layers], axis=1)
+    return np.stack([_curves(X, y, folds, solver, dims, tol) for X in layers], axis=1)
 
 
-def _curves(X, y, folds, dims, solver):
+def _curves(X, y, folds, solver, dims, tol):
     by_width = []
     for sigma in widths(X, [0.1, 0.5, 0.9]):
-        k = max(dims)
-        model = nystroem_pca(k, sigma) if solver == "nystroem" else kernel_pca(k, sigma, solver)
-        Z = model.fit_transform(X)
+        Z = kernel_pca(max(dims), sigma, solver).fit_transform(X)
         by_width.append(Z / np.maximum(Z.std(axis=0), 1e-30))
     everything, points = np.arange(len(y)), []
     for d in dims:
         held_out = [
-            np.concatenate([_losses(Z[:, :d], y, *fold) for fold in folds]).mean() for Z in by_width
+            np.concatenate([_losses(Z[:, :d], y, *fold, tol) for fold in folds]).mean()
+            for Z in by_width
         ]
         best = by_width[np.argmin(held_out)]  # Only this width needs a fit on all rows.
-        points.append((_losses(best[:, :d], y, everything, everything).mean(), min(held_out)))
+        points.append((_losses(best[:, :d], y, everything, everything, tol).mean(), min(held_out)))
     return np.transpose(points)
 
 
-def _losses(Z, y, train, test):
+def _losses(Z, y, train, test, tol):
     if y.dtype.kind == "f":
         return (LinearRegression().fit(Z[train], y[train]).predict(Z[test]) - y[test]) ** 2
-    model = LogisticRegression(C=100, max_iter=1000).fit(Z[train], y[train])
+    model = LogisticRegression(C=100, tol=tol, max_iter=1000).fit(Z[train], y[train])
     return model.predict(Z[test]) != y[test]
