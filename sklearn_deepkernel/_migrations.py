@@ -36,6 +36,7 @@ def _extractor_from_format_1(state: State) -> State:
     plan, widths = state.pop("_plan"), state.pop("_widths")
     layers = [state["best_layer_"]] if "best_layer_" in state else list(plan["layers"])
     shared = ("pooling", "batch_size", "dtype", "device", "train_network")
+    plan["generators"] = ["torch", "numpy", "python"] if plan.pop("is_random") else []
     return {name: state[name] for name in shared} | {
         "layers": layers,
         "keep_sparse": "_levels" in state,

@@ -1,5 +1,6 @@
 """Whatever users pass as X, as a source of batches."""
 
+import copy
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sized
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils import data
 
-from .._utils.randomness import OwnRandomness
+from .._utils.randomness import Draws, OwnRandomness
 from .tables import NO_ROWS, Batch, Labels, Table, collate, is_dict, split_labels, to_table
 
 # Items that are fetched from a Dataset before the size of a batch is known.
@@ -50,18 +51,33 @@ class Stream:
         return np.concatenate(self._fingerprints)
 
     def _fetch(self) -> Iterator[Table]:
-        # Shuffling and augmentation draw random numbers, and so does starting any DataLoader.
-        randomness = OwnRandomness(generators=_generators(self._X))
-        tables = self._convert()
-        while True:
+        """Yield the tables. What shuffling or augmentation draws comes from a fixed seed."""
+        X, generators = self._X, _generators(self._X)
+        repeatable = not isinstance(getattr(X, "dataset", X), data.IterableDataset)
+        if isinstance(X, data.DataLoader) and X.generator is None:
+            X = copy.copy(X)  # Every loader draws a seed for its workers, even if it has none.
+            X.generator = torch.Generator().manual_seed(0)
+
+        def first_rows() -> Batch:
+            return next(self._convert(X)).take(slice(None))
+
+        with OwnRandomness(names=(), generators=generators).active():
+            draws, tables = Draws(), self._convert(X)
+            table = next(tables, None)
+            names = draws.found(first_rows if repeatable and table else None)
+        randomness = OwnRandomness(names=names, generators=generators)
+        if repeatable and (names or generators):
+            if X is not self._X:
+                X.generator.manual_seed(0)
+            tables = self._convert(X)
             with randomness.active():
                 table = next(tables, None)
-            if table is None:
-                return
+        while table is not None:
             yield table
+            with randomness.active():
+                table = next(tables, None)
 
-    def _convert(self) -> Iterator[Table]:
-        X = self._X
+    def _convert(self, X: Any) -> Iterator[Table]:
         if isinstance(X, data.DataLoader):
             for batch in X:
                 yield to_table(*split_labels(batch), self._pad_id)

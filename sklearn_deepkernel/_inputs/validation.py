@@ -1,22 +1,16 @@
-"""scikit-learn's checks of X, and the short path where X is the representation already."""
+"""scikit-learn's checks of X."""
 
 from typing import Any
 
-import numpy as np
-import scipy.sparse
-import torch
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from .._layers.plans import Plan
-from .._layers.reader import check_finite
-from .._utils import memory
-from .._utils.arrays import to_numpy, to_tensor
-from .sources import Source, is_array_like
+from .._utils.arrays import to_numpy
+from .sources import is_array_like
 from .tables import PLAIN, Table, to_table
 
 
-class _Validated(Table):
+class Validated(Table):
     """One array that is known to be finite."""
 
 
@@ -45,31 +39,8 @@ def validated(estimator: Any, X: Any, *, reset: bool) -> Table:
     X = validate_data(estimator, X, reset=reset, accept_sparse="csr", allow_nd=True)
     if 0 in X.shape:
         raise ValueError(f"X has shape {X.shape}, so its rows have 0 features.")
-    return _Validated(to_table(X).columns)
+    return Validated(to_table(X).columns)
 
 
 def _has_fitted_features(estimator: Any, X: Any) -> bool:
     return X.shape[1] == getattr(estimator, "n_features_in_", None)
-
-
-def as_matrix_without_copy(
-    source: Source, plan: Plan, device: torch.device | None, keep_sparse: bool
-) -> Any:
-    """Return X as one matrix if that takes no pooling and little memory; otherwise None."""
-    layer, dtype = plan["layers"]["input"], plan["dtype"]
-    if not isinstance(source, _Validated):
-        return None
-    X = source.columns[PLAIN]
-    if layer["pooling"]["method"] != "flatten" or X.shape[1:] != layer["shape"]:
-        return None
-    if scipy.sparse.issparse(X):
-        wanted = np.float64 if dtype == torch.float64 else np.float32
-        return X.astype(wanted, copy=False) if keep_sparse else None
-    clean = X.flags.c_contiguous and X.dtype.name == str(dtype).removeprefix("torch.")
-    if not (clean or memory.fits(X.size * dtype.itemsize)):
-        return None
-    matrix = to_tensor(X).to(dtype).contiguous().view(len(X), -1)
-    if X.dtype.itemsize > dtype.itemsize:
-        check_finite({"input": matrix})
-    moves = device is not None and device.type != "cpu" and memory.fits(matrix.nbytes, device)
-    return matrix.to(device) if moves else matrix

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,11 +13,10 @@ from torch import Tensor, nn
 
 from .. import _cache
 from .._inputs.sources import Source, count_rows, gather, is_array_like, join_labels, open_source
-from .._inputs.tables import Labels, Table
-from .._inputs.validation import as_matrix_without_copy
-from .._models.copies import eval_copy, replica
+from .._inputs.tables import Batch, Labels, Table
+from .._models.copies import Replicas, eval_copy, replica
 from .._models.feeding import device_of
-from .._models.templates import check_template, take_rows, train
+from .._models.templates import DryRun, check_template, take_rows, train
 from .._models.unwrapping import preprocess, split_network, unwrap
 from .._utils import memory
 from .._utils.arrays import to_numpy
@@ -23,10 +24,12 @@ from .._utils.checks import check_count, check_flag, resolve_device, resolve_dty
 from .._utils.output import stack_blocks
 from .names import as_requests, is_glob
 from .passes import Pass
-from .plans import Plan, plan_layers, plan_without_network
+from .plans import Plan, find_sites, plan_layers, plan_without_network
 from .pooling import check_pooling, describe
-from .reader import Reader
+from .probe import ShapeProbe
+from .reader import Reader, as_matrix_without_copy
 from .storage import Block
+from .tracing import OUTPUT
 
 
 class Reading(NamedTuple):
@@ -72,11 +75,13 @@ class LayerExtractor:
     transformers: list[Any] = field(default_factory=list)
     plan: Plan = field(default_factory=dict)  # type: ignore[assignment]
     widths: dict[str, int] = field(default_factory=dict)
+    replicas: Replicas = field(default_factory=Replicas)
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Settle how the layers are read. Only a template uses y, or more than two rows."""
         source, _ = self._fit(X, y, None, any_order=y is None)
-        sample = self._reader().read(source.sample())
+        with self._reader() as reader:
+            sample = reader.read(source.sample())
         self.widths = {name: rows.shape[1] for name, rows in sample.items()}
         return self
 
@@ -111,7 +116,8 @@ class LayerExtractor:
         source = self._open(X, any_order=any_order)
         matrix = self._as_matrix(source, None)
         if matrix is None:
-            yield from self._pass(source).blocks(self.widths)
+            with self._reader() as reader:
+                yield from self._pass(reader, source).blocks(self.widths)
         elif isinstance(matrix, Tensor):
             for rows in matrix.split(memory.block_rows(matrix[0].nbytes)):
                 yield {"input": rows.to(self.compute_device)}, None
@@ -152,7 +158,7 @@ class LayerExtractor:
 
     def to_state(self) -> dict[str, Any]:
         """Return what reading new rows needs, as plain data. The estimator stores the module."""
-        unstored = ("network", "module", "search", "random_state", "verbose")
+        unstored = ("network", "module", "search", "random_state", "verbose", "replicas")
         return {name: value for name, value in vars(self).items() if name not in unstored}
 
     @property
@@ -205,14 +211,14 @@ class LayerExtractor:
             return
         if self.train_network:
             self.transformers, module = train(
-                self.network, X, y, training_rows, layers, self.random_state
+                self.network, X, y, training_rows, partial(_dry_run, layers), self.random_state
             )
         else:
             transformers, module = unwrap(self.network)
             self.transformers = copy.deepcopy(transformers)
         if device is None and device_of(module).type == "mps":  # It has no float64.
             device = memory.CPU
-        self.module = eval_copy(module).to(device)
+        self.module = eval_copy(module, device)
         self.search = _cache.search_key(self.search, module, self.pooling)
 
     def _open(self, X: Any, *, any_order: bool) -> Source:
@@ -221,7 +227,8 @@ class LayerExtractor:
     def _read(self, source: Source, y: Any, fingerprints: bool) -> Reading:
         device, matrix = self.compute_device, self._as_matrix(source, self.compute_device)
         if matrix is None:
-            activations, labels = self._pass(source).whole()
+            with self._reader() as reader:
+                activations, labels = self._pass(reader, source).whole()
         else:
             activations, labels = {"input": matrix}, None
         if y is not None and labels is not None and not isinstance(source, Table):
@@ -235,11 +242,13 @@ class LayerExtractor:
             return None
         return as_matrix_without_copy(source, self.plan, device, self.keep_sparse)
 
-    def _reader(self) -> Reader:
-        return Reader(self.module, self.plan, self.compute_device)
+    @contextmanager
+    def _reader(self) -> Iterator[Reader]:
+        with nullcontext() if self.module is None else self.replicas.borrow(self.module) as module:
+            yield Reader(module, self.plan, self.compute_device)
 
-    def _pass(self, source: Source) -> Pass:
-        return Pass(self._reader(), source, self.batch_size, self._key(), self.verbose)
+    def _pass(self, reader: Reader, source: Source) -> Pass:
+        return Pass(reader, source, self.batch_size, self._key(), self.verbose)
 
     def _key(self) -> _cache.Key:
         if self.module is None or self.train_network or not self.cache:
@@ -252,6 +261,13 @@ def check_one_layer(layer: Any) -> None:
     (request, *_) = as_requests(layer, "layer")
     if not np.isscalar(layer) or layer == "auto" or is_glob(request):
         raise ValueError(f"layer must be one layer's name or index; got {layer!r}.")
+
+
+def _dry_run(layers: list[str | int], untrained: nn.Module, sample: Batch) -> DryRun:
+    probe = ShapeProbe(untrained, sample)
+    probe.require_full_pass()
+    find_sites(probe, layers)  # A misspelt layer is refused before the training.
+    return DryRun(probe.feeder, probe.row_shape(OUTPUT) if probe.row_axis(OUTPUT) else None)
 
 
 def _check_not_shuffled(y: Any, carried: np.ndarray) -> None:

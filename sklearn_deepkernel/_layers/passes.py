@@ -86,7 +86,7 @@ class Pass:
     def _layer_keys(self, key: _cache.Key) -> dict[str, _cache.Key]:
         """Return a key for each layer's activations, or none if they are not to be kept."""
         source, plan = self._source, self._reader.plan
-        if key is None or plan["is_random"] or not isinstance(source, Table):
+        if key is None or plan["generators"] or not isinstance(source, Table):
             return {}
         if source.n_rows < _FEWEST_ROWS_TO_CACHE:
             return {}

@@ -33,7 +33,8 @@ class Plan(TypedDict):
     casts: Casts
     layers: dict[str, Layer]
     dtype: torch.dtype
-    is_random: bool
+    generators: list[str]
+    """The global generators that the network draws from."""
     row_bytes: int
     """What one row takes at the network's widest point."""
     end: tuple[str, int, str, str]
@@ -86,7 +87,7 @@ def plan_layers(
         casts=probe.feeder.casts,
         layers=planned,
         dtype=dtype or _arithmetic_dtype(dtypes),
-        is_random=probe.is_random,
+        generators=probe.generators,
         row_bytes=probe.largest_row_bytes(),
         end=OUTPUT[:] if probe.row_axis(OUTPUT) else list(planned.values())[-1]["site"],
     )
@@ -110,7 +111,7 @@ def plan_without_network(
         layers={"input": _plan_input(tensor, axes, pooling)},
         dtype=dtype
         or _arithmetic_dtype([torch.float64 if _has_long_integers(tensor) else tensor.dtype]),
-        is_random=False,
+        generators=[],
         row_bytes=8 * math.prod(tensor.shape[1:]),
         end=INPUT[:],
     )

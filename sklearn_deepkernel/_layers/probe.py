@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._inputs.tables import Batch
 from .._models.feeding import Feeder, device_of, is_feature, possible_casts
-from .._utils.randomness import OwnRandomness
+from .._utils.randomness import Draws, OwnRandomness
 from .padding import cropped, real_tokens
 from .tracing import Site, Trace, Value, capture, trace
 
@@ -61,11 +61,10 @@ class ShapeProbe:
         self.modules = dict(module.named_modules())
         self._larger_sample = {name: tensor[_THREE_ROWS] for name, tensor in sample.items()}
         self.mask = real_tokens(sample)
-        randomness = OwnRandomness(device_of(module))
-        with randomness.active():
-            start = randomness.position()
-            self.feeder, self.trace = self._find_casts()
-            self.is_random = randomness.position() != start
+        draws = Draws(device_of(module))
+        self.feeder, self.trace = self._find_casts()
+        self.generators = draws.found(self._last_values)
+        with OwnRandomness(self.feeder.device, names=self.generators).active():
             self._larger = trace(self.feeder, self.feeder.cast(self._larger_sample))
             self._shorter = Trace()
             if self.mask is not None and self.mask.shape[1] > 1:
@@ -82,6 +81,11 @@ class ShapeProbe:
             attempts.append(attempt)
         # Of equally short attempts, the one that did not fail on a dtype has the real cause.
         return max(attempts, key=lambda a: (len(a[1].seen), "type" not in str(a[1].error)))
+
+    def _last_values(self) -> list[Tensor]:
+        last = list(self.trace.seen)[-1:]
+        inputs = self.feeder.cast(self.sample)
+        return list(capture(self.feeder, inputs, last, lambda _, value: value.tensor).values())
 
     def require_full_pass(self) -> None:
         """Raise the network's own error, if it did not run to its end."""
@@ -141,9 +145,9 @@ class ShapeProbe:
             return capture(self.feeder, self.feeder.cast(sample), set(sites.values()), keep)
 
         axes = {name: axis for name, site in sites.items() if (axis := self.row_axis(site))}
-        if self.is_random and not any(axis.merged for axis in axes.values()):
+        if self.generators and not any(axis.merged for axis in axes.values()):
             return axes
-        with OwnRandomness(self.feeder.device).active():
+        with OwnRandomness(self.feeder.device, names=self.generators).active():
             two, three = values(self.sample), values(self._larger_sample)
             alone = [values({n: t[[row, row]] for n, t in self.sample.items()}) for row in (0, 1)]
         for name, site in sites.items():

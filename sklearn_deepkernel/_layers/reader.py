@@ -1,16 +1,19 @@
 """Following a plan: a batch of inputs in, each layer's pooled rows out."""
 
-import contextlib
 import math
+from typing import Any
 
+import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from .._inputs.tables import Batch
-from .._models.copies import replica
+from .._inputs.sources import Source
+from .._inputs.tables import PLAIN, Batch
+from .._inputs.validation import Validated
 from .._models.feeding import Feeder, all_finite, float_dtype
-from .._models.linear import speed_up_linear_layers
-from .._utils.memory import block_rows
+from .._utils import memory
+from .._utils.arrays import to_tensor
 from .._utils.randomness import OwnRandomness
 from .padding import check_mask, cropped, padded_on_the_right, real_tokens
 from .plans import Plan, input_tensor
@@ -35,17 +38,16 @@ class Reader:
         if module is None:
             self._feeder = Feeder(nn.Identity(), plan["casts"], device, plan["dtype"])
         else:
-            self._feeder = Feeder(replica(module), plan["casts"], device)
-            speed_up_linear_layers(self._feeder.module)
+            self._feeder = Feeder(module, plan["casts"], device)
         self._names = {Site(*layer["site"]): name for name, layer in plan["layers"].items()}
-        self._randomness = OwnRandomness(device) if plan["is_random"] else None
+        self._randomness = OwnRandomness(device, names=plan["generators"])
         self._ignores_right_padding: bool | None = False if module is None else None
 
     def batch_size(self, request: int | str) -> int:
         """Resolve "auto" from the size of the network's widest tensor."""
         if request != "auto":
             return int(request)
-        rows = block_rows(_LIVE_TENSORS * self.plan["row_bytes"])
+        rows = memory.block_rows(_LIVE_TENSORS * self.plan["row_bytes"])
         return max(2, min(rows if self.device.type == "cpu" else 16 * rows, _MOST_ROWS))
 
     def read(self, batch: Batch) -> dict[str, Tensor]:
@@ -54,7 +56,7 @@ class Reader:
             # A network that calls squeeze() would lose the axis of a single row.
             twice = self.read({name: tensor[[0, 0]] for name, tensor in batch.items()})
             return {name: rows[:1] for name, rows in twice.items()}
-        with self._randomness.active() if self._randomness else contextlib.nullcontext():
+        with self._randomness.active():
             try:
                 found = self._read(batch)
             except _LayerError as error:
@@ -167,3 +169,26 @@ def check_finite(activations: dict[str, Tensor]) -> None:
         if not all_finite(rows):
             cause = "X is too large" if name == "input" else "The network diverged, or overflows"
             raise ValueError(f"Layer {name!r} contains NaN or infinity. {cause} for its dtype.")
+
+
+def as_matrix_without_copy(
+    source: Source, plan: Plan, device: torch.device | None, keep_sparse: bool
+) -> Any:
+    """Return X as one matrix if that takes no pooling and little memory; otherwise None."""
+    layer, dtype = plan["layers"]["input"], plan["dtype"]
+    if not isinstance(source, Validated):
+        return None
+    X = source.columns[PLAIN]
+    if layer["pooling"]["method"] != "flatten" or X.shape[1:] != layer["shape"]:
+        return None
+    if scipy.sparse.issparse(X):
+        wanted = np.float64 if dtype == torch.float64 else np.float32
+        return X.astype(wanted, copy=False) if keep_sparse else None
+    clean = X.flags.c_contiguous and X.dtype.name == str(dtype).removeprefix("torch.")
+    if not (clean or memory.fits(X.size * dtype.itemsize)):
+        return None
+    matrix = to_tensor(X).to(dtype).contiguous().view(len(X), -1)
+    if X.dtype.itemsize > dtype.itemsize:
+        check_finite({"input": matrix})
+    moves = device is not None and device.type != "cpu" and memory.fits(matrix.nbytes, device)
+    return matrix.to(device) if moves else matrix

@@ -1,47 +1,105 @@
 """Copies of a module that are independent of the user's."""
 
-import contextlib
 import copy
 import inspect
+import io
 import itertools
 import operator
+import pickle
 import types
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from .._utils import memory
+from .linear import speed_up_linear_layers
 from .unwrapping import bare
 
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
+_OPAQUE = (type, types.ModuleType, Tensor, torch.jit.ScriptModule)
 
 
-def eval_copy(module: nn.Module) -> nn.Module:
-    """Return a deep copy in eval mode, without gradients or wrappers such as torch.compile."""
-    copied: dict[int, Any] = {}
+def weights_of(module: nn.Module) -> list[Tensor]:
+    """Return the parameters and buffers that hold values."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+
+
+def eval_copy(module: nn.Module, device: torch.device | None = None) -> nn.Module:
+    """Return a deep copy in eval mode, without gradients or wrappers such as torch.compile.
+
+    With a `device`, the weights go straight there, and are not first copied where they are.
+    """
+    weights, copied = weights_of(module), dict[int, Any]()
+    for place in {device or tensor.device for tensor in weights}:
+        n_bytes = sum(t.numel() * t.itemsize for t in weights if place == (device or t.device))
+        remedy = "Free some memory, or name another device."
+        memory.require(n_bytes, f"The copy of the network on {place}", remedy, place)
+    for tensor in weights:
+        if device not in (None, tensor.device) and type(tensor) is nn.Parameter:
+            copied[id(tensor)] = nn.Parameter(tensor.to(device, copy=True), tensor.requires_grad)
     try:
         duplicate = _copy(module, copied).eval()
     except (TypeError, RuntimeError) as error:
         raise TypeError(
-            "The network is read through a copy, so that it stays as it is, but copy.deepcopy "
-            f"fails on one of its attributes or hooks: {error}"
+            "The network is read through a copy, so that it stays as it is, but one of its "
+            f"attributes or hooks cannot be copied: {error}"
         ) from error
     # eval() misses modules in plain lists, and those that an overridden train() leaves on.
     for part in copied.values():
         if isinstance(part, nn.Module):
             part.training = False
-    return duplicate
+    return duplicate.to(device)  # This also gathers an RNN's weights, as cuDNN wants them.
 
 
 def replica(module: nn.Module) -> nn.Module:
-    """Return a copy that shares the parameters, and can be given hooks of its own.
-
-    Each reading runs on one, so threads never see each other's hooks, and whatever a forward
-    pass stores in the module is gone afterwards.
-    """
+    """Return a copy that shares the parameters, and can be given hooks of its own."""
     return _copy(module, {id(parameter): parameter for parameter in module.parameters()})
+
+
+class Replicas:
+    """Lends each reading a replica, so that threads never see each other's hooks.
+
+    Making one takes as long as reading a row, so it is lent again while neither it nor the module
+    has changed. Whatever a forward pass assigns to a module is thus gone afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[nn.Module, list[Any]]] = []
+
+    @contextmanager
+    def borrow(self, module: nn.Module) -> Iterator[nn.Module]:
+        """Yield a replica that shares all the module's weights."""
+        try:
+            twin, contents = self._idle.pop()
+        except IndexError:
+            twin, contents = module, []
+        if not _identical(contents, _contents(module) + _contents(twin)):
+            twin = _copy(module, {id(tensor): tensor for tensor in weights_of(module)})
+            speed_up_linear_layers(twin)
+            contents = _contents(module) + _contents(twin)
+        yield twin
+        if not any(isinstance(part, torch.jit.ScriptModule) for part in twin.modules()):
+            self._idle.append((twin, contents))  # TorchScript copies its weights.
+
+
+def _contents(module: nn.Module) -> list[Any]:
+    found: list[Any] = []
+    for part in module.modules():
+        found += vars(part).values()
+        for held in (part._modules, part._parameters, part._buffers):
+            found += held.values()
+        found += [*part._forward_hooks, *part._forward_pre_hooks]
+    return found
+
+
+def _identical(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 def sharing_equal_weights(module: nn.Module, original: Any) -> nn.Module:
@@ -51,92 +109,105 @@ def sharing_equal_weights(module: nn.Module, original: Any) -> nn.Module:
     """
     if not isinstance(original, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         return module
-    ours, theirs = ([*one.parameters(), *one.buffers()] for one in (module, original))
-    pairs = itertools.zip_longest(ours, theirs[: len(ours)])
+    ours = weights_of(module)
+    pairs = itertools.zip_longest(ours, weights_of(original)[: len(ours)])
     return _copy(module, {id(a): b if _equal(a, b) else a for a, b in pairs})
 
 
 def _equal(a: Tensor, b: Tensor | None) -> bool:
-    if b is None or nn.parameter.is_lazy(b) or a.layout != torch.strided:
+    if b is None or a.layout != torch.strided:
         return False
     traits = operator.attrgetter("__class__", "layout", "dtype", "device", "requires_grad")
     return traits(a) == traits(b) and torch.equal(a, b)
 
 
 def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    parts = list(module.modules())
-    own = {id(item) for item in (*parts, *module.parameters(), *module.buffers())}
-    cells: list[tuple[types.CellType, Any]] = []
-    compiled = []
-    for value in _attributes(parts):
+    """Copy the module, but for the objects in `memo`, which is filled as by deepcopy."""
+    own = {id(item) for item in (*module.modules(), *module.parameters(), *module.buffers())}
+    closures = []
+    for value in _attributes(module):
         if type(value) in _CONTAINERS:
             if not value:
                 memo[id(value)] = type(value)()  # Most are these, and deepcopy is slow at them.
         elif isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
         elif isinstance(value, types.FunctionType):
-            if hasattr(value, "_torchdynamo_orig_callable"):
-                compiled.append(value)
+            if not _is_compiled(value) and _refers_to(value, own):
+                closures.append(value.__qualname__)
             else:
-                memo[id(value)] = _reopened(value, own, cells)
+                memo[id(value)] = value
         elif not isinstance(value, Tensor | nn.Module | types.MethodType):
-            _share_if_uncopyable(value, own, memo)
-    duplicate = copy.deepcopy(module, memo)
-    for cell, content in cells:
-        cell.cell_contents = copy.deepcopy(content, memo)
-    for part in parts:
-        twin = memo.get(id(part), part)
-        if twin is part:
-            continue  # Its parent copied it in a way of its own, as TorchScript does.
-        for name, child in part._modules.items():
+            _share_if_uncopyable(value, memo)
+    duplicate = _copy_by_pickle(module, memo, closures) if closures else copy.deepcopy(module, memo)
+    for part, twin in list(zip(module.modules(), duplicate.modules(), strict=False)):
+        for name, child in twin._modules.items():
             if child is not None and bare(child) is not child:
-                twin._modules[name] = bare(twin._modules[name])
-        if (forward := vars(part).get("forward")) in compiled:
+                twin._modules[name] = bare(child)
+        if _is_compiled(forward := vars(part).get("forward", part)):
             twin.forward = copy.deepcopy(inspect.unwrap(forward, stop=inspect.ismethod), memo)
     return bare(duplicate)
 
 
-def _attributes(parts: list[nn.Module]) -> Iterator[Any]:
+def _attributes(module: nn.Module) -> Iterator[Any]:
     """Yield the modules' attributes and hooks, looking one level into containers."""
-    for part in parts:
+    for part in module.modules():
         for value in vars(part).values():
             yield value
             if type(value) in _CONTAINERS:
                 yield from value.values() if isinstance(value, dict) else value
 
 
-def _reopened(
-    function: types.FunctionType, own: set[int], cells: list[tuple[types.CellType, Any]]
-) -> types.FunctionType:
-    """Give a function new cells where it closes over the network, as ``lambda x: self.fc(x)``.
-
-    deepcopy shares functions, so the copy would go on calling the user's layers. The cells
-    are noted in `cells`, to be filled once the layers have been copied.
-    """
-    closure = list(function.__closure__ or ())
-    found = len(cells)
-    for index, cell in enumerate(closure):
-        with contextlib.suppress(ValueError):  # An empty cell.
-            content = cell.cell_contents
-            if id(getattr(content, "__self__", content)) in own:
-                closure[index] = types.CellType()
-                cells.append((closure[index], content))
-    if len(cells) == found:
-        return function
-    reopened = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, tuple(closure)
-    )
-    reopened.__kwdefaults__ = function.__kwdefaults__
-    vars(reopened).update(vars(function))
-    return reopened
+def _is_compiled(function: Any) -> Any:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
-def _share_if_uncopyable(value: Any, own: set[int], memo: dict[int, Any]) -> None:
+def _share_if_uncopyable(value: Any, memo: dict[int, Any]) -> None:
     """Share a lock, an open file or a Python module, at which deepcopy would fail."""
-    if value is None or isinstance(value, str | int | float) or id(value) in own:
+    if value is None or isinstance(value, str | int | float):
         return
     try:
         value.__reduce_ex__(4)
     except Exception:
         if not hasattr(value, "__deepcopy__"):
             memo[id(value)] = value
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Pickles functions with their closures, and sets some objects aside in `kept`."""
+
+    def __init__(self, is_kept: Callable[[Any], bool]) -> None:
+        self.file, self.kept, self._is_kept = io.BytesIO(), dict[int, Any](), is_kept
+        super().__init__(self.file)
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not (isinstance(value, _OPAQUE) or self._is_kept(value)):
+            return None
+        self.kept[id(value)] = value
+        return id(value)
+
+
+def _refers_to(function: types.FunctionType, own: set[int]) -> bool:
+    """Tell a function such as ``lambda x: self.fc(x)``, which deepcopy would leave the user's."""
+    pickler = _Pickler(lambda value: id(value) in own)
+    for part in (*(function.__closure__ or ()), function):
+        with suppress(Exception):  # One cell that cannot be pickled must not hide the others.
+            pickler.dump(part)
+    return not own.isdisjoint(pickler.kept)
+
+
+def _copy_by_pickle(module: nn.Module, memo: dict[int, Any], closures: list[str]) -> nn.Module:
+    pickler = _Pickler(lambda value: id(value) in memo and type(value) is not tuple)
+    try:
+        pickler.dump(module)
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"{closures[0]} refers to the network's layers, and {error}.") from error
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> Any:
+            value = pickler.kept[key]
+            return value if inspect.ismodule(value) else copy.deepcopy(value, memo)
+
+    unpickler = Unpickler(io.BytesIO(pickler.file.getvalue()))
+    duplicate = unpickler.load()
+    memo.update({id(part): part for part in unpickler.memo.copy().values()})
+    return duplicate

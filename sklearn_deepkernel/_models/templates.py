@@ -1,7 +1,7 @@
 """Training a copy of a skorch net that was given as a template."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +13,13 @@ from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from torch import Tensor, nn
 
 from .._inputs.sources import gather, open_source
-from .._inputs.tables import PLAIN, Table
-from .._layers.plans import find_sites
-from .._layers.probe import ShapeProbe
-from .._layers.tracing import OUTPUT
+from .._inputs.tables import PLAIN, Batch, Table
 from .._utils.arrays import to_numpy
 from .._utils.memory import CPU
-from .._utils.randomness import OwnRandomness, seed_of
+from .._utils.randomness import GENERATORS, Draws, OwnRandomness, is_only_thread, seed_of
 from .._utils.targets import check_targets, encode
 from .copies import eval_copy
-from .feeding import float_dtype
+from .feeding import Feeder, float_dtype
 from .unwrapping import check_feeds_rows_unchanged, split_network, transformers_of
 
 _LOSSES_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
@@ -81,40 +78,62 @@ def take_rows(data: Any, rows: np.ndarray | None) -> Any:
     return data[rows] if isinstance(data, Tensor) else _safe_indexing(data, rows)
 
 
+class DryRun(NamedTuple):
+    """What the untrained module showed on two rows."""
+
+    feeder: Feeder
+    output_shape: tuple[int, ...] | None
+
+
 def train(
     template: Any,
     X: Any,
     y: Any,
     rows: np.ndarray | None,
-    layers: list[str | int],
+    try_module: Callable[[nn.Module, Batch], DryRun],
     random_state: Any,
 ) -> tuple[list[Any], nn.Module]:
     """Fit a clone on some rows, and return its preprocessing steps and its module."""
-    steps, net = split_network(clone(template))
-    transformers = transformers_of(steps)
     X = take_rows(X, rows)
-    device = torch.device(net.device or "cpu")
-    with OwnRandomness(device, seed_of(random_state)).active(), torch.enable_grad():
+
+    def prepare() -> tuple[list[Any], NeuralNet, Any, Any]:
+        steps, net = split_network(clone(template))
+        transformers, prepared = transformers_of(steps), X
         for transformer in transformers:
-            X = transformer.fit_transform(X, take_rows(y, rows))
+            prepared = transformer.fit_transform(prepared, take_rows(y, rows))
         untrained = eval_copy(clone(net).initialize().module_)
-        table = gather(open_source(X, untrained))
+        table = gather(open_source(prepared, untrained))
         with torch.no_grad():
-            probe = ShapeProbe(untrained, table.sample())
-        probe.require_full_pass()
-        find_sites(probe, layers)  # A misspelt layer is refused before the training.
-        targets = None if y is None else take_rows(_targets_for(net, y, probe), rows)
-        net.fit(_inputs_for(probe, table), targets)
+            dry_run = try_module(untrained, table.sample())
+        targets = None if y is None else take_rows(_targets_for(net, y, dry_run), rows)
+        return transformers, net, _inputs_for(dry_run.feeder, table), targets
+
+    def first_loss() -> Tensor:
+        _, net, inputs, targets = prepare()
+        training, _ = net.initialize().get_split_datasets(inputs, targets)
+        return net.train_step_single(next(iter(net.get_iterator(training, training=True))))["loss"]
+
+    device = torch.device(split_network(template)[1].device or "cpu")
+    names = {*GENERATORS}
+    with torch.enable_grad():
+        if not is_only_thread():  # Rehearse a step, to leave the others what it does not use.
+            with OwnRandomness(device, names=["torch"]).active():
+                draws = Draws(device)
+                first_loss()
+                names = {"torch", *draws.found(first_loss)}
+        with OwnRandomness(device, seed_of(random_state), list(names)).active():
+            transformers, net, inputs, targets = prepare()
+            net.fit(inputs, targets)
     return transformers, net.module_
 
 
-def _inputs_for(probe: ShapeProbe, table: Table) -> Any:
-    inputs = probe.feeder.arguments(probe.feeder.cast(table.take(slice(None)), device=CPU))
+def _inputs_for(feeder: Feeder, table: Table) -> Any:
+    inputs = feeder.arguments(feeder.cast(table.take(slice(None)), device=CPU))
     arrays = {n: t if t.dtype == torch.bfloat16 else to_numpy(t) for n, t in inputs.items()}
     return arrays.get(PLAIN, arrays)
 
 
-def _targets_for(net: NeuralNet, y: Any, probe: ShapeProbe) -> np.ndarray:
+def _targets_for(net: NeuralNet, y: Any, dry_run: DryRun) -> np.ndarray:
     """Give y the dtype and shape that the net's loss needs."""
     criterion = net.criterion if isinstance(net.criterion, type) else type(net.criterion)
     binary = issubclass(criterion, nn.BCEWithLogitsLoss | nn.BCELoss)
@@ -127,8 +146,9 @@ def _targets_for(net: NeuralNet, y: Any, probe: ShapeProbe) -> np.ndarray:
             return values
     elif values.dtype.kind in "USO":
         raise ValueError(f"y holds text, but the template's loss is {criterion.__name__}.")
-    values = values.astype(np.float64 if float_dtype(probe.module) == torch.float64 else "float32")
+    double = float_dtype(dry_run.feeder.module) == torch.float64
+    values = values.astype(np.float64 if double else np.float32)
     # A loss would silently broadcast (n,) against (n, 1).
-    column = probe.row_axis(OUTPUT) is not None and probe.row_shape(OUTPUT) == (1,)
+    column = dry_run.output_shape == (1,)
     squeezes = isinstance(net, NeuralNetBinaryClassifier)
     return values[:, None] if values.ndim == 1 and column and not squeezes else values

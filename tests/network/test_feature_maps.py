@@ -1,19 +1,21 @@
 import pytest
 import torch
-from raw_reader import RawReader, assert_close, read
+from reading import assert_close, read
 from torch import nn
+
+from sklearn_deepkernel import LayerActivations
 
 
 def test_small_maps_are_flattened():
     network, X = nn.Conv2d(1, 4, 3), torch.randn(5, 1, 8, 8)
-    reader = RawReader(network).fit(X)
+    reader = LayerActivations(network).fit(X)
     assert reader.pooling_ == {"output": "flatten"}
     assert_close(reader.transform(X), network(X).flatten(1))
 
 
 def test_wide_maps_are_averaged_only_as_far_as_needed():
     network, X = nn.Conv2d(1, 128, 1), torch.randn(3, 1, 16, 16)
-    reader = RawReader(network).fit(X)
+    reader = LayerActivations(network).fit(X)
     assert reader.pooling_ == {"output": "mean to 8x8"}
     assert_close(reader.transform(X), nn.functional.avg_pool2d(network(X), 2).flatten(1))
     assert reader.transform(torch.randn(2, 1, 20, 24)).shape == (2, 8192)
@@ -34,7 +36,7 @@ def test_the_mean_keeps_the_channels_wherever_they_are(network, shape, axes):
 
 
 def test_a_vector_has_nothing_to_pool(mlp, rows):
-    reader = RawReader(mlp, pooling="last").fit(rows)
+    reader = LayerActivations(mlp, pooling="last").fit(rows)
     assert reader.pooling_ == {"output": "flatten"}
     assert_close(reader.transform(rows), mlp(rows))
 
@@ -44,12 +46,16 @@ def test_a_vector_has_nothing_to_pool(mlp, rows):
 def test_images_of_another_size_are_refused_unless_pooled(network, size):
     X, other = torch.rand(4, 3, 6, 8), torch.rand(4, 3, *size)
     with pytest.raises(ValueError, match=r"had shape \(3, 6, 8\) in fit"):
-        RawReader(network).fit(X).transform(other)
-    assert_close(RawReader(network, pooling="mean").fit(X).transform(other), other.mean((2, 3)))
+        LayerActivations(network).fit(X).transform(other)
+    assert_close(
+        LayerActivations(network, pooling="mean").fit(X).transform(other), other.mean((2, 3))
+    )
 
 
 def test_a_size_that_the_network_cannot_take_is_explained():
-    reader = RawReader(nn.Sequential(nn.Flatten(), nn.Linear(16, 2))).fit(torch.rand(4, 4, 4))
+    reader = LayerActivations(nn.Sequential(nn.Flatten(), nn.Linear(16, 2))).fit(
+        torch.rand(4, 4, 4)
+    )
     with pytest.raises(ValueError, match=r"rows have shape \(5, 5\)"):
         reader.transform(torch.rand(4, 5, 5))
 

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from raw_reader import RawReader, assert_close, read, read_all
-from sklearn_deepkernel._network.identity import identify
+from reading import assert_close, fit_read, read, read_all
 
 transformers = pytest.importorskip("transformers")
 
@@ -97,16 +96,6 @@ def test_labels_in_the_encoding_are_targets_and_not_inputs():
     model = bert()
     X = encoding(model, "right", "pt")
     labelled = {**X, "labels": torch.tensor([0, 1, 1, 0]), "text": list("abcd")}
-    reading = RawReader(model)._fit_network(labelled, None, "output")
+    _, reading = fit_read(model, labelled)
     np.testing.assert_array_equal(reading.y, [0, 1, 1, 0])
     assert_close(reading.activations["output"], read(model, X))
-
-
-@pytest.mark.parametrize("make", [bert, gpt2])
-def test_models_are_cached_and_their_configuration_is_in_the_key(make):
-    model = make()
-    before = identify(model)
-    assert before is not None
-    assert identify(model) == before
-    model.config.is_decoder = True
-    assert identify(model) != before

@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse
 import skorch.dataset
 import torch
-from raw_reader import RawReader, assert_close, read
+from reading import assert_close, fit_read, read
 from sklearn import config_context
 from sklearn.utils import _safe_indexing
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -11,6 +11,7 @@ from skorch.helper import SliceDataset, SliceDict
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from sklearn_deepkernel import LayerActivations
 from sklearn_deepkernel._utils.arrays import to_tensor
 
 pd = pytest.importorskip("pandas")
@@ -64,7 +65,7 @@ FORMS = {
 }
 
 
-@parametrize_with_checks([RawReader()])
+@parametrize_with_checks([LayerActivations()])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -75,8 +76,8 @@ def test_scikit_learn_checks(estimator, check):
 def test_every_form_of_x_gives_the_same_rows(mlp, rows, form, with_network):
     network, expected = (mlp, mlp(rows)) if with_network else (None, rows)
     X = FORMS[form](rows.numpy())
-    reader = RawReader(network, batch_size=16, dtype="float32")
-    reading = reader._fit_network(X, None, "output")
+    reader = LayerActivations(network, batch_size=16, dtype="float32").fit(X)
+    _, reading = fit_read(network, X, batch_size=16, dtype="float32")
     assert_close(*reading.activations.values(), expected)
     assert reading.y is None
     assert_close(reader.transform(X), expected)
@@ -125,9 +126,9 @@ def test_a_module_may_take_the_dict_whole(rows):
 def test_other_columns_are_refused_at_transform(mlp, rows):
     frame = pd.DataFrame(rows.numpy(), columns=list("abcdef"))
     with pytest.raises(ValueError, match="same order"):
-        RawReader(mlp).fit(frame).transform(frame[list("fedcba")])
+        LayerActivations(mlp).fit(frame).transform(frame[list("fedcba")])
     with pytest.raises(ValueError, match="X holds x, but in fit it held input"):
-        RawReader(mlp).fit({"input": rows}).transform({"x": rows})
+        LayerActivations(mlp).fit({"input": rows}).transform({"x": rows})
 
 
 @pytest.mark.parametrize(
@@ -142,22 +143,20 @@ def test_other_columns_are_refused_at_transform(mlp, rows):
 )
 def test_labels_come_in_the_same_pass_as_their_rows(mlp, rows, form):
     X = form(TensorDataset(rows, torch.arange(len(rows))))
-    reader, checked = RawReader(mlp, batch_size=5), []
-    reading = reader._fit_network(X, None, "output", check_y=checked.append)
+    extractor, reading = fit_read(mlp, X, batch_size=5)
     assert sorted(reading.y) == list(range(len(rows)))
-    assert [one is reading.y for one in checked] == [True]
     assert_close(reading.activations["output"], mlp(rows)[reading.y])
-    ((block, labels),) = reader._read_blocks(X, "output", any_order=True)
-    assert_close(block, mlp(rows)[labels])
+    ((block, labels),) = extractor.iter_blocks(X, any_order=True)
+    assert_close(block["output"], mlp(rows)[labels])
 
 
 @pytest.mark.parametrize("option", ["shuffle", "drop_last"])
 def test_rows_that_would_not_line_up_are_refused(mlp, rows, option):
     loader = DataLoader(rows, batch_size=7, **{option: True})
     with pytest.raises(ValueError, match="shuffles or drops rows"):
-        RawReader(mlp).fit(rows).transform(loader)
+        LayerActivations(mlp).fit(rows).transform(loader)
     with pytest.raises(ValueError, match=r"shuffles or drops rows|inconsistent"):
-        RawReader(mlp).fit(loader, np.arange(len(rows)))
+        LayerActivations(mlp).fit(loader, np.arange(len(rows)))
 
 
 @pytest.mark.parametrize("with_network", [False, True])
@@ -177,7 +176,7 @@ def test_rows_that_would_not_line_up_are_refused(mlp, rows, option):
 )
 def test_bad_data_is_refused(mlp, with_network, X, y, message):
     with pytest.raises(ValueError, match=message):
-        RawReader(mlp if with_network else None).fit(X, y)
+        LayerActivations(mlp if with_network else None).fit_transform(X, y)
 
 
 def test_values_too_large_for_float32_are_refused():
@@ -186,14 +185,14 @@ def test_values_too_large_for_float32_are_refused():
 
 
 def test_one_row_can_be_read(mlp, rows):
-    assert_close(RawReader(mlp).fit(rows[:1]).transform(rows[1:2]), mlp(rows[1:2]))
+    assert_close(LayerActivations(mlp).fit(rows[:1]).transform(rows[1:2]), mlp(rows[1:2]))
 
 
 def test_a_clean_memory_mapped_array_is_used_as_it_is(tmp_path, rows):
     np.save(tmp_path / "rows.npy", rows.numpy())
     X = np.load(tmp_path / "rows.npy", mmap_mode="r")
     with config_context(working_memory=1e-4):
-        assert read(None, X).data_ptr() == X.ctypes.data
+        assert read(None, LayerActivations()._validate(X, reset=True)).data_ptr() == X.ctypes.data
     assert to_tensor(X).data_ptr() == X.ctypes.data
     assert not X.flags.writeable
 
@@ -203,9 +202,9 @@ def test_activations_beyond_the_budget_go_to_a_file(mlp, rows, form, monkeypatch
     mapped = []
     memmap = np.memmap
     monkeypatch.setattr(np, "memmap", lambda *a, **k: mapped.append(memmap(*a, **k)) or mapped[-1])
-    X, reader = FORMS[form](rows.numpy()), RawReader(mlp, layer="1")
+    X = FORMS[form](rows.numpy())
     with config_context(working_memory=512 / 2**20):
-        found = reader._fit_network(X, None, "1").activations["1"]
+        found = read(mlp, X, "1")
     assert found.data_ptr() == mapped[0].ctypes.data
     assert_close(found, mlp[:2](rows))
 
@@ -214,9 +213,9 @@ def test_activations_beyond_the_budget_go_to_a_file(mlp, rows, form, monkeypatch
 @pytest.mark.parametrize("form", ["read-only", "csr", "DataLoader"])
 def test_blocks_follow_working_memory(rows, form, with_network):
     X = FORMS[form](rows.numpy())
-    reader = RawReader(nn.Identity() if with_network else None, layer="input").fit(X)
+    extractor, _ = fit_read(nn.Identity() if with_network else None, X, layers="input")
     with config_context(working_memory=16 * 10 * rows[0].nbytes / 2**20):
-        blocks = [block for block, _ in reader._read_blocks(X, "input")]
+        blocks = [block["input"] for block, _ in extractor.iter_blocks(X)]
     assert 5 <= max(map(len, blocks)) <= 10
     assert_close(torch.cat(blocks), rows)
 
@@ -228,8 +227,9 @@ def test_a_job_too_large_for_the_disk_is_refused_at_once():
 
 
 def test_wide_sparse_rows_can_stay_sparse():
-    X, reader = scipy.sparse.eye(50, 10**6, dtype=int), RawReader()
-    kept = reader._fit_network(X, None, "output", keep_sparse=True).activations["input"]
-    ((block, _),) = reader._read_blocks(X, "input", keep_sparse=True)
-    for matrix in (kept, block):
+    X = scipy.sparse.eye(50, 10**6, dtype=int)
+    checked = LayerActivations()._validate(X, reset=True)
+    extractor, reading = fit_read(None, checked, keep_sparse=True)
+    ((block, _),) = extractor.iter_blocks(checked)
+    for matrix in (reading.activations["input"], block["input"]):
         assert (matrix.format, matrix.dtype, (matrix != X).nnz) == ("csr", np.float32, 0)

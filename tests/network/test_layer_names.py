@@ -2,10 +2,10 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from raw_reader import RawReader, assert_close, read, read_all
+from reading import assert_close, read, read_all
 from torch import nn
 
-from sklearn_deepkernel._activations import list_layers
+from sklearn_deepkernel import LayerActivations, list_layers
 from sklearn_deepkernel._layers.names import select_modules
 
 
@@ -178,7 +178,7 @@ def test_a_wrong_layer_is_refused_with_the_nearest_names(rows, network, layer, m
 @pytest.mark.parametrize("layer", ["auto", "*", ["0"]])
 def test_one_layer_means_one(mlp, rows, layer):
     with pytest.raises(ValueError, match="one layer's name"):
-        RawReader(mlp, layer=layer).fit(rows)
+        LayerActivations(mlp, layer=layer).fit(rows)
 
 
 @pytest.mark.parametrize(

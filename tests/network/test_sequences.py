@@ -1,8 +1,10 @@
 import pytest
 import torch
-from raw_reader import RawReader, assert_close, read, read_all
+from reading import assert_close, fit_read, read, read_all
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+
+from sklearn_deepkernel import LayerActivations
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
@@ -95,13 +97,13 @@ def test_padding_changes_nothing(side, pooling):
     alone = [network(text[None], torch.ones(1, len(text)))[0] for text in texts]
     expected = torch.stack([POOLINGS[pooling](tokens) for tokens in alone])
     for layer in ("encoder.layers.1", "output"):
-        reader = RawReader(network, layer=layer, pooling=pooling, batch_size=4).fit(X)
+        reader = LayerActivations(network, layer=layer, pooling=pooling, batch_size=4).fit(X)
         assert_close(reader.transform(X), expected)
         assert_close(reader.transform(padded(side, length=8)[1]), expected)
 
 
 def test_flatten_refuses_a_text_longer_than_those_of_fit():
-    reader = RawReader(Encoder(), pooling="flatten").fit(padded("right")[1])
+    reader = LayerActivations(Encoder(), pooling="flatten").fit(padded("right")[1])
     ones = torch.ones(3, 7, dtype=torch.int64)
     with pytest.raises(ValueError, match=r"7 tokens.*fitted on 5"):
         reader.transform({"input_ids": ones, "attention_mask": ones})
@@ -119,11 +121,10 @@ def test_every_hook_fires_inside_the_fused_encoder():
 
 
 def test_auto_gives_blocks_and_leaves_out_token_ids():
-    reader = RawReader(Encoder())
-    reader._fit_network(padded("right")[1], None, "auto")
+    extractor, _ = fit_read(Encoder(), padded("right")[1], layers="auto")
     blocks = ["encoder.layers.0:input", "encoder.layers.0", "encoder.layers.1"]
-    assert list(reader.pooling_)[:4] == ["words", *blocks]
-    assert set(reader.pooling_.values()) == {"mean"}
+    assert list(extractor.poolings)[:4] == ["words", *blocks]
+    assert set(extractor.poolings.values()) == {"mean"}
 
 
 def test_a_network_that_reads_its_last_position_keeps_its_left_padding():
@@ -194,7 +195,7 @@ def test_a_mask_of_unknown_meaning_is_not_guessed():
 
     network, (texts, X) = Masked(), padded("right")
     own = {"ids": X["input_ids"], "mask": X["attention_mask"] == 0}
-    assert RawReader(network).fit(own).pooling_ == {"output": "flatten"}
+    assert LayerActivations(network).fit(own).pooling_ == {"output": "flatten"}
     with pytest.raises(ValueError, match="Add an 'attention_mask'"):
         read(network, own, pooling="mean")
     found = read(network, own | {"attention_mask": X["attention_mask"]})

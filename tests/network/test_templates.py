@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from raw_reader import RawReader, assert_close
+from reading import assert_close, fit_read
 from sklearn.base import clone
 from sklearn.datasets import make_blobs
 from sklearn.pipeline import make_pipeline
@@ -12,6 +12,8 @@ from skorch import NeuralNetBinaryClassifier, NeuralNetClassifier, NeuralNetRegr
 from skorch.callbacks import Callback
 from torch import nn
 from torch.utils.data import DataLoader
+
+from sklearn_deepkernel import LayerActivations
 
 pd = pytest.importorskip("pandas")
 
@@ -33,7 +35,7 @@ def classifier():
 
 
 def outputs(template, X, y, random_state=0):
-    reader = RawReader(template, train_network=True, random_state=random_state)
+    reader = LayerActivations(template, train_network=True, random_state=random_state)
     return reader.fit(X, y).transform(X)
 
 
@@ -81,9 +83,8 @@ def test_regression_targets_take_the_shape_of_the_output(squeeze):
 def test_a_split_trains_on_some_rows_and_reads_the_others(as_loader):
     first, second = np.arange(0, 60, 2), np.arange(1, 60, 2)
     data = (DataLoader(list(zip(X, y, strict=True)), 7), None) if as_loader else (X, y)
-    reader = RawReader(classifier(), train_network=True, random_state=0)
-    reading = reader._fit_network(*data, "output", split=lambda y: (first, second))
-    np.testing.assert_array_equal(reading.rows, second)
+    reader = LayerActivations(classifier(), train_network=True, random_state=0)
+    _, reading = fit_read(classifier(), *data, split=(first, second), train_network=True)
     np.testing.assert_array_equal(reading.y, y[second])
     expected = clone(reader).fit(X[first], y[first]).transform(X[second])
     assert_close(reading.activations["output"], expected)
@@ -96,13 +97,13 @@ def test_a_misspelt_layer_is_refused_before_training():
 
     template = classifier().set_params(callbacks=[Untrainable()])
     with pytest.raises(ValueError, match="no layer 'fx'"):
-        RawReader(template, layer="fx", train_network=True).fit(X, y)
+        LayerActivations(template, layer="fx", train_network=True).fit(X, y)
 
 
 def test_a_template_can_be_searched_without_resetting_the_users_net():
     net = classifier().fit(X.astype(np.float32), y)
     weights = net.module_.fc.weight.clone()
-    reader = RawReader(net).set_params(train_network=True, network__module__outputs=5)
+    reader = LayerActivations(net).set_params(train_network=True, network__module__outputs=5)
     assert reader.get_params()["network__module__outputs"] == 5
     assert pickle.loads(pickle.dumps(reader.fit(X, y))).transform(X).shape == (60, 5)
     assert torch.equal(net.module_.fc.weight, weights)

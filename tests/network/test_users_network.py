@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from raw_reader import RawReader, assert_close, read, read_all
+from reading import assert_close, read, read_all
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -19,6 +19,7 @@ from skorch import NeuralNetClassifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from sklearn_deepkernel import LayerActivations
 from sklearn_deepkernel._models.unwrapping import ends_in_skorch_net
 
 
@@ -131,7 +132,9 @@ def test_a_diverged_layer_is_named(mlp, rows):
 
 
 def test_a_late_overflow_is_named_at_transform(rows):
-    reader = RawReader(nn.Sequential(nn.Linear(6, 2)).half(), layer="0", batch_size=4).fit(rows)
+    reader = LayerActivations(nn.Sequential(nn.Linear(6, 2)).half(), layer="0", batch_size=4).fit(
+        rows
+    )
     rows[17] = 1e6
     with pytest.raises(ValueError, match="Layer '0' contains NaN or infinity"):
         reader.transform(rows[:20])
@@ -151,17 +154,57 @@ def test_a_fitted_estimator_keeps_its_weights(rows):
 
     network = Closure()
     expected = network(rows)
-    reader = RawReader(network).fit(rows)
+    reader = LayerActivations(network).fit(rows)
     assert_close(read(network, rows, "fc").tanh(), expected)
     network.fc.weight.data.zero_()
     assert_close(reader.transform(rows), expected)
+
+
+@pytest.mark.parametrize("reach", ["helper", "default", "list", "hook"])
+def test_a_function_that_reaches_the_network_indirectly_is_copied_with_it(mlp, rows, reach):
+    def helper(x):
+        return mlp[0](x)
+
+    layers = [mlp[0]]
+    network = nn.Sequential(mlp[0])
+    if reach == "hook":
+        network.register_forward_hook(lambda _, args, out: out * layers[0].bias)
+    else:
+        network.forward = {
+            "helper": lambda x: helper(x).tanh(),
+            "default": lambda x, layer=mlp[0]: layer(x),
+            "list": lambda x: layers[0](x),
+        }[reach]
+    expected, reader = network(rows), LayerActivations(network).fit(rows)
+    mlp[0].bias.data.fill_(5)
+    assert_close(reader.transform(rows), expected)
+
+
+def test_a_closure_that_cannot_be_copied_is_refused(mlp, rows):
+    busy = threading.Lock()
+    mlp.forward = lambda x: busy and mlp[0](x)
+    with pytest.raises(TypeError, match=r"cannot be copied.*lambda.*lock"):
+        read(mlp, rows)
+
+
+def test_changes_to_a_fitted_module_are_seen(rows):
+    reader = LayerActivations(nn.Sequential(nn.BatchNorm1d(6), nn.LeakyReLU())).fit(rows)
+    for change in (
+        lambda module: module[0].running_mean.data.add_(1),
+        lambda module: setattr(module[1], "negative_slope", 0.5),
+        lambda module: module.__setitem__(1, nn.Tanh()),
+        lambda module: module[0].register_forward_hook(lambda _, args, out: 2 * out),
+    ):
+        reader.transform(rows)
+        change(reader.module_)
+        assert_close(reader.transform(rows), reader.module_(rows))
 
 
 def test_threads_on_one_network_get_their_own_activations(mlp):
     inputs = [torch.randn(60, 6) for _ in range(8)]
 
     def work(X):
-        reader = RawReader(mlp, layer="1", batch_size=2).fit(X)
+        reader = LayerActivations(mlp, layer="1", batch_size=2).fit(X)
         return pickle.loads(pickle.dumps(reader)).transform(X[:30])
 
     with ThreadPoolExecutor(4) as pool:
@@ -172,7 +215,7 @@ def test_threads_on_one_network_get_their_own_activations(mlp):
 @pytest.mark.parametrize("form", [lambda net: net, FrozenEstimator, make_pipeline])
 def test_a_fitted_nets_weights_survive_clone_and_pickle(net, rows, form):
     expected = net.module_(rows)
-    reader = clone(RawReader(form(net)))
+    reader = clone(LayerActivations(form(net)))
     assert ends_in_skorch_net(reader.network, fitted=True)
     assert_close(reader.fit(rows).transform(rows), expected)
     stored = pickle.dumps(reader)
@@ -187,7 +230,7 @@ def test_a_pipeline_preprocesses_a_table(net, rows):
     table = pd.DataFrame(rows[:, :4].numpy(), columns=list("abcd")).assign(e=list("xy" * 20))
     columns = make_column_transformer((StandardScaler(), list("abcd")), (OneHotEncoder(), ["e"]))
     expected = net.module_(torch.tensor(columns.fit_transform(table)).float())
-    reader = RawReader(make_pipeline(columns, "passthrough", net)).fit(table)
+    reader = LayerActivations(make_pipeline(columns, "passthrough", net)).fit(table)
     columns.fit(table[:7])
     reader = pickle.loads(pickle.dumps(reader))
     assert_close(reader.transform(table), expected)
@@ -197,7 +240,7 @@ def test_a_pipeline_preprocesses_a_table(net, rows):
 
 
 def test_a_fixed_net_cannot_be_reset_through_set_params(net):
-    reader = RawReader(net)
+    reader = LayerActivations(net)
     assert not [name for name in reader.get_params() if name.startswith("network__")]
     with pytest.raises(ValueError, match="network is fixed"):
         reader.set_params(network__lr=1.0)
@@ -206,7 +249,7 @@ def test_a_fixed_net_cannot_be_reset_through_set_params(net):
 def test_clone_keeps_set_output(net, rows):
     pytest.importorskip("pandas")
 
-    class Named(RawReader):
+    class Named(LayerActivations):
         def get_feature_names_out(self, input_features=None):
             return np.array(list("abc"), dtype=object)
 
@@ -233,7 +276,7 @@ def test_clone_keeps_set_output(net, rows):
 )
 def test_bad_parameters_are_refused(rows, parameters, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        RawReader(**parameters).fit(rows)
+        LayerActivations(**parameters).fit(rows)
 
 
 def test_large_linear_layers_give_the_networks_own_values():
@@ -244,7 +287,7 @@ def test_large_linear_layers_give_the_networks_own_values():
     network = nn.Sequential(nn.Linear(300, 256, bias=False), nn.Tanh(), Doubled(256, 256))
     X = torch.randn(100, 3, 300)
     assert_close(read(network, X, pooling="flatten"), network(X).flatten(1))
-    assert "forward" not in vars(RawReader(network).fit(X).module_[0])
+    assert "forward" not in vars(LayerActivations(network).fit(X).module_[0])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -257,7 +300,7 @@ def test_torchscript_has_only_its_input_and_output(mlp, rows):
 
 
 def test_a_refit_that_fails_leaves_nothing_to_transform_with(mlp, rows):
-    reader = RawReader(mlp).fit(rows)
+    reader = LayerActivations(mlp).fit(rows)
     with pytest.raises(ValueError, match="no layer"):
         reader.set_params(network=nn.ReLU(), layer="fc").fit(rows)
     with pytest.raises(NotFittedError):

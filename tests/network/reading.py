@@ -2,15 +2,20 @@
 
 import torch
 
-from sklearn_deepkernel import LayerActivations as RawReader  # noqa: F401
 from sklearn_deepkernel._layers.extractor import LayerExtractor
 from sklearn_deepkernel._utils.modes import default_modes
 
 
 @default_modes()
+def fit_read(network, X, y=None, layers="output", split=None, **parameters):
+    """Return a fitted extractor, and what it read."""
+    extractor = LayerExtractor(network, layers, **parameters)
+    return extractor, extractor.fit_read(X, y, split=split)
+
+
 def read_all(network, X, layers="auto", y=None, **parameters):
     """Return the activations of several layers, by name."""
-    return LayerExtractor(network, layers, **parameters).fit_read(X, y).activations
+    return fit_read(network, X, y, layers, **parameters)[1].activations
 
 
 def read(network, X, layer="output", **parameters):
