@@ -19,7 +19,7 @@ lint: $(INSTALLED)
 wheel-check: $(INSTALLED)
 	bash .ci/wheel-check $(BIN)/python
 
-# For example: make bench ARGS="W1 W2 --data mnist.npz"
+# For example: make bench ARGS="W1 R1 --data data"
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.run $(ARGS)

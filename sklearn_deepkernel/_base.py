@@ -42,7 +42,7 @@ class NetworkEstimator(VersionedEstimator):
 
     def __sklearn_clone__(self) -> Self:
         stand_in = object.__new__(type(self))
-        vars(stand_in).update(vars(self), network=None)
+        stand_in.__dict__.update(vars(self), network=None)
         twin = BaseEstimator.__sklearn_clone__(stand_in)
         twin.network = clone_template(self.network) if _is_set(self.train_network) else self.network
         # A search clones its estimator once, and then clones that clone for each fit.
@@ -98,8 +98,8 @@ class NetworkEstimator(VersionedEstimator):
 
     def _new_extractor(self, layers: Any, **options: Any) -> LayerExtractor:
         """Start a fit. Until `_keep_extractor` ends it, the estimator is not fitted."""
-        vars(self).pop("_extractor", None)
-        search = vars(self).pop("_search", None)
+        self.__dict__.pop("_extractor", None)
+        search = self.__dict__.pop("_search", None)
         verbose = vars(self).get("verbose", False)
         parameters = {name: value for name, value in vars(self).items() if name in _READING}
         return LayerExtractor(

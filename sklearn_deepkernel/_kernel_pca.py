@@ -1,5 +1,6 @@
 """Kernel PCA of one layer."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -8,21 +9,23 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from ._base import NetworkEstimator
 from ._inputs.sources import count_rows
-from ._kpca.decomposition import Decomposition, Settings
-from ._kpca.projection import as_state, projector, scaled
-from ._kpca.spectrum import Width
+from ._kernels.rows import as_rows
+from ._kpca.decomposition import Decomposition, KernelPCAParams
+from ._kpca.projection import project, projection_state, scaled
 from ._layers.extractor import check_one_layer
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_count, check_flag, check_fraction, check_positive
 from ._utils.modes import default_modes
 from ._utils.output import require_output
+from ._utils.randomness import seed_of
 
 
 class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
-    """RBF kernel PCA of one layer of a network.
+    """Kernel PCA of one layer of a network.
 
-    The kernel is ``exp(-|f(x) - f(x')|² / 2σ²)``, where f maps a row to the layer's activations.
-    Without a network this equals ``KernelPCA(kernel="rbf", gamma=1 / (2 * sigma**2))`` up to signs.
+    The default kernel is ``exp(-|f(x) - f(x')|² / 2σ²)``, where f maps a row to the layer's
+    activations. Without a network that equals ``KernelPCA(kernel="rbf", gamma=1 / (2 * sigma**2))``
+    up to signs. Sparse X stays sparse.
 
     Parameters
     ----------
@@ -33,6 +36,11 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
         "input", "output", a name from `list_layers`, or the index of a direct child.
     n_components : int, default=10
         Columns to return. Those past the kernel's numerical rank are zero.
+    kernel : {"rbf", "laplace", "linear"}, default="rbf"
+        "laplace" is ``exp(-|f(x) - f(x')| / σ)``, of the Euclidean distance. "linear" is
+        ``f(x)·f(x')``, which has no width.
+    standardize : bool, default=False
+        Give each of the layer's columns unit variance first. `sigma` is then in those units.
     sigma : float or "auto", default="auto"
         The kernel's width. "auto" is a quantile of the non-zero distances between pairs of
         rows; beyond 1,024 rows, of a fixed-seed sample of that many.
@@ -57,22 +65,24 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
     device : str, torch.device or None, default=None
         Where to compute. None is where the network is.
     cache : bool, default=True
-        Reuse activations, distances and eigenvectors between fits on the same content.
+        Reuse distances and eigenvectors of equal activations, and within a search the
+        activations too.
     random_state : int, RandomState or None, default=None
-        Seeds Nyström's landmarks. None is a fixed seed. The exact solver is deterministic.
+        Seeds a template and Nyström's landmarks. None is a fixed seed.
+        The exact solver is deterministic.
 
     Attributes
     ----------
     eigenvalues_ : ndarray of shape (n_components,)
         In falling order.
     sigma_ : float
-        The width that was used.
+        The width that was used; infinite for the linear kernel.
     solver_ : {"exact", "nystrom"}
         The solver that was used.
     approximation_error_ : float
         Nyström's largest ``|Ku - λu| / λ``, estimated from exact rows of K. Zero if exact.
     module_ : nn.Module or None
-        An eval-mode snapshot of the network.
+        An eval-mode copy of the network.
     pooling_ : dict
         The layer's name, and the pooling that it got.
 
@@ -100,6 +110,8 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
         *,
         layer: str | int = "output",
         n_components: int = 10,
+        kernel: str = "rbf",
+        standardize: bool = False,
         sigma: float | str = "auto",
         quantile: float = 0.5,
         center: bool = True,
@@ -116,6 +128,8 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
         self.network = network
         self.layer = layer
         self.n_components = n_components
+        self.kernel = kernel
+        self.standardize = standardize
         self.sigma = sigma
         self.quantile = quantile
         self.center = center
@@ -144,39 +158,43 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
     def transform(self, X: Any) -> np.ndarray:
         """Return the components of new rows, with shape (n_samples, n_components)."""
         extractor = self._fitted_extractor()
-        return extractor.apply(
-            projector(self._projection, self.cache), self._validate(X, reset=False)
-        )
+        components = partial(project, self._projection, self.cache)
+        return extractor.apply(components, self._validate(X, reset=False))
 
     def _fit(self, X: Any, y: Any, *, in_order: bool) -> torch.Tensor:
-        extractor = self._new_extractor(self.layer)
+        extractor = self._new_extractor(self.layer, keep_sparse=True)
         check_one_layer(self.layer)
         check_count("n_components", self.n_components)
-        check_positive("sigma", self.sigma, also=["auto"])
+        if self.kernel != "linear":
+            check_positive("sigma", self.sigma, also=["auto"])
         check_fraction("quantile", self.quantile)
         check_flag("whiten", self.whiten)
-        settings, k = (
-            Settings.of(self)._replace(searching=extractor.search is not None),
-            int(self.n_components),
+        params = KernelPCAParams(
+            self.kernel,
+            self.standardize,
+            self.center,
+            self.solver,
+            seed_of(self.random_state),
+            self.cache,
+            searching=extractor.search is not None,
         )
-        n_rows = count_rows(X)
-        settings.require_memory(n_rows or 0, k)
-        require_output(n_rows, k, torch.float32)
+        k = int(self.n_components)
+        params.require_memory(count_rows(X) or 0, k)
+        require_output(count_rows(X), k, torch.float32)
 
         reading = extractor.fit_read(self._validate(X, reset=True), y, in_order=in_order)
-        (rows,) = reading.activations.values()
+        (rows,) = map(as_rows, reading.activations.values())
         if len(rows) == 1:
             raise ValueError("X has 1 sample, and kernel PCA needs at least 2.")
-        decomposition = Decomposition(rows, reading.device, settings)
-        (sigma,) = decomposition.sigmas(self.sigma, [self.quantile])
-        (spectrum,) = decomposition.spectra([Width(sigma)], k)
+        decomposition = Decomposition(rows, reading.device, params)
+        (self.sigma_,) = decomposition.sigmas(self.sigma, [self.quantile])
+        (spectrum,) = decomposition.spectra([self.sigma_], k)
 
-        values = to_numpy(spectrum.values[:k])
+        values = to_numpy(spectrum.values[:k]) * spectrum.projection.kernel.variance
         self.eigenvalues_: np.ndarray = np.pad(values, (0, k - len(values)))
-        self.sigma_, self.solver_ = sigma, spectrum.solver
-        self.approximation_error_ = spectrum.error(k)
+        self.solver_, self.approximation_error_ = spectrum.solver, spectrum.error(k)
         variances = np.full_like(self.eigenvalues_, len(rows)) if self.whiten else self.eigenvalues_
-        self._projection = as_state(decomposition, spectrum, np.sqrt(variances))
+        self._projection = projection_state(decomposition, spectrum, np.sqrt(variances))
         self._keep_extractor(extractor)
         return spectrum.vectors
 

@@ -28,8 +28,17 @@ def migrate(state: State) -> State:
 
 
 def _from_format_1(state: State) -> None:
+    _kernels_from_format_1(state)
     if "_plan" in state and "pooling_" in state:
         state["_extractor"] = _extractor_from_format_1(state)
+
+
+def _kernels_from_format_1(state: State) -> None:
+    if "quantile" in state or "quantiles" in state:  # Kernel PCA, or the analysis.
+        state.update(kernel="rbf", standardize=False)
+    if "_projection" in state:
+        added = {"kernel": "rbf", "column_scales": None, "sparse": False, "anchors_key": None}
+        state["_projection"] = state["_projection"] | added
 
 
 def _extractor_from_format_1(state: State) -> State:

@@ -1,6 +1,7 @@
 """The layer-wise kernel analysis of Montavon, Braun and Müller (2011)."""
 
 from collections.abc import Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -10,14 +11,15 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from ._analysis import scoring
-from ._analysis.layers import analyse_layers, best_choice
+from ._analysis.layers import analyse_layers, best_choice, params_of
 from ._analysis.results import fitted_attributes
 from ._analysis.setup import Study
 from ._base import NetworkEstimator
 from ._display.summary import SummaryTable, summarise
 from ._inputs.sources import check_distinct_rows, is_array_like, keeps_order
-from ._kpca.decomposition import Decomposition, Settings
-from ._kpca.projection import as_state, projector
+from ._kernels.rows import as_rows
+from ._kpca.decomposition import Decomposition
+from ._kpca.projection import project, projection_state
 from ._layers.extractor import Reading
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_each, check_flag, check_fraction, check_positive
@@ -47,6 +49,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         The d to try: exactly a sequence, or a log-spaced grid up to an int. "auto" goes up to 50
         or twice the classes, but at most to 200 and to a quarter of the rows. None has that
         grid, and seeks the relevant dimension up to half the rows.
+    kernel : {"rbf", "laplace", "linear"}, default="rbf"
+        As in `LayerKernelPCA`.
     sigma : "auto", float or sequence of float, default="auto"
         The kernel's widths. "auto" takes `quantiles` of each layer's non-zero distances.
     quantiles : sequence of float, default=(0.1, 0.5, 0.9)
@@ -161,6 +165,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         *,
         layers: str | int | Sequence[str | int] = "auto",
         n_components: str | int | Sequence[int] | None = "auto",
+        kernel: str = "rbf",
         sigma: str | float | Sequence[float] = "auto",
         quantiles: Sequence[float] = (0.1, 0.5, 0.9),
         cv: Any = "auto",
@@ -184,6 +189,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         self.network = network
         self.layers = layers
         self.n_components = n_components
+        self.kernel = kernel
         self.sigma = sigma
         self.quantiles = quantiles
         self.cv = cv
@@ -211,7 +217,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
         entry of `groups`, such as one patient's, stay on one side of every split.
         """
-        extractor = self._new_extractor(self.layers)
+        extractor = self._new_extractor(self.layers, keep_sparse=True)
         reading, study = self._read_for_study(extractor, X, y, groups)
         analyses = analyse_layers(
             reading.activations, reading.device, study, self, extractor.verbose
@@ -224,10 +230,10 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         self.best_layer_: str = self.layers_[i]
         self.best_n_components_ = study.dims[j]
         point, self.best_sigma_, spectrum = analyses[self.best_layer_].curve[j]
-        rows = reading.activations[self.best_layer_]
+        rows = as_rows(reading.activations[self.best_layer_])
         scales = np.full(self.best_n_components_, len(rows) ** 0.5, to_numpy(spectrum.values).dtype)
-        decomposition = Decomposition(rows, reading.device, Settings.of(self))
-        self._projection = as_state(decomposition, spectrum, scales)
+        decomposition = Decomposition(rows, reading.device, params_of(self))
+        self._projection = projection_state(decomposition, spectrum, scales)
         self._weights = to_numpy(point.weights).T
         self._intercept = to_numpy(point.intercept) + study.target_offset()
         self._class_weights = study.class_weights()
@@ -239,7 +245,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         """Return the best choice's whitened components: shape (n_samples, best_n_components_)."""
         extractor = self._fitted_extractor()
         return extractor.apply(
-            projector(self._projection, self.cache), self._validate(X, reset=False)
+            partial(project, self._projection, self.cache), self._validate(X, reset=False)
         )
 
     @default_modes()
@@ -298,14 +304,14 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
             else Study.plan(self, y, groups)
         )
         if study:
-            Settings.of(self).require_memory(len(study.rows), study.n_components)
+            params_of(self).require_memory(len(study.rows), study.n_components)
         split = (study.training_rows, study.rows) if study and self.train_network else None
         in_order = groups is not None or not isinstance(self.cv, str | int)
         reading = extractor.fit_read(X, y, split=split, in_order=in_order)
         return reading, study or Study.plan(self, reading.y, groups)
 
     def _answer(self, block: Any) -> np.ndarray:
-        components = projector(self._projection, self.cache)(block)
+        components = project(self._projection, self.cache, block)
         scores = components[:, : len(self._weights)] @ self._weights + self._intercept
         if self.classes_ is not None:
             return self.classes_[scores.argmax(axis=1)]

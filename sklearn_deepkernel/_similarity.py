@@ -7,6 +7,7 @@ from sklearn.utils import Bunch
 
 from ._inputs.sources import check_fixed_order
 from ._kernels.cka import cka, linear_sums, rbf_sums
+from ._kpca.decomposition import Decomposition, KernelPCAParams
 from ._layers.extractor import LayerExtractor, Reading
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_flag, check_fraction
@@ -65,8 +66,7 @@ def layer_cka(
         Whether to use the unbiased HSIC (Song et al., 2012), which can be slightly negative.
         Without it, unrelated layers look alike when they are wide and the rows are few.
     pooling, batch_size, dtype, device, cache
-        How both networks are read, as for :class:`LayerKernelPCA`. With the cache, layers that
-        an analysis has just read on the same X are not computed again.
+        How both networks are read, as for :class:`LayerKernelPCA`.
 
     Returns
     -------
@@ -119,7 +119,12 @@ def layer_cka(
             )
 
     if kernel == "rbf":
-        sums = rbf_sums(matrices, quantile, first.device)
+        params = KernelPCAParams(cache=cache)
+        sigmas = [
+            Decomposition(rows, first.device, params).sigmas("auto", [quantile])[0]
+            for rows in matrices
+        ]
+        sums = rbf_sums(matrices, sigmas, first.device)
     else:
         sums = linear_sums(matrices, first.device)
     similarities = cka(sums, debiased)[: len(first.activations), -len(second.activations) :]

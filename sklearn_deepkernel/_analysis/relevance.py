@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._kpca.feature_bases import orthonormalize
+
 
 class Relevance(NamedTuple):
     """Where the labels' signal ends among the leading components of one kernel."""
@@ -27,7 +29,7 @@ def relevant_dimension(basis: Tensor, Y: Tensor, *, method: str, centred: bool) 
     rank = int(basis.any(dim=0).sum())
     if rank == 0:
         return Relevance(math.inf, 0, True, torch.zeros_like(Y), Y.new_empty(0), 1 / n)
-    U = nested_basis(basis[:, :rank])
+    U = orthonormalize(basis[:, :rank], basis.dtype)
     z = U.T @ Y
     energies, total = z.square().sum(dim=1), Y.square().sum()
     last = min(rank, n // 2)
@@ -43,13 +45,6 @@ def relevant_dimension(basis: Tensor, Y: Tensor, *, method: str, centred: bool) 
     return Relevance(
         float(criteria[d - 1]), d, reached, denoised, energies / total, float(noise_bed)
     )
-
-
-def nested_basis(columns: Tensor) -> Tensor:
-    """Orthonormalise independent columns in float64, keeping the span of the first d for each d."""
-    columns = columns.double()
-    factor = torch.linalg.cholesky(columns.T @ columns, upper=True)
-    return torch.linalg.solve_triangular(factor, columns, upper=True, left=False)
 
 
 def two_component_model(energies: Tensor, total: Tensor, n: int) -> Tensor:

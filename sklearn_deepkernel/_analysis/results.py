@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._kpca.spectrum import Summary
+from .._kpca.spectrum import KernelStatistics
 from .._utils.arrays import to_numpy
 from .layers import Choice, LayerAnalysis
 from .setup import Study
@@ -29,7 +29,7 @@ _BY_LAYER = {
 def fitted_attributes(analyses: Mapping[str, LayerAnalysis], study: Study) -> dict[str, Any]:
     """Return each attribute under its name. `KernelRelevantDimension` documents them."""
     layers, (task, values, classes) = list(analyses.values()), study.targets
-    summaries = [cast(Summary, layer.summary) for layer in layers]
+    summaries = [cast(KernelStatistics, layer.summary) for layer in layers]
 
     def by_d(figure: Callable[[Choice], Any]) -> np.ndarray:
         return np.array([[figure(choice) for choice in layer.curve] for layer in layers])

@@ -5,6 +5,7 @@ The similarity is that of Kornblith et al. (2019), and the unbiased HSIC that of
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -12,17 +13,9 @@ import torch
 from torch import Tensor
 
 from .._utils import memory
-from .._utils.products import inner
-from .distances import (
-    Points,
-    Ruler,
-    distance_quantiles,
-    rough_ruler,
-    ruler_for,
-    sample_rows,
-    tile_edge,
-)
-from .gaussian import Gaussian
+from .distances import Points, tile_edge
+from .kernels import RBF, Kernel, Linear
+from .rows import sample_rows
 
 # Below this share of a kernel's size, what centring leaves of it is rounding error.
 _NOTHING_LEFT = 1e-11
@@ -63,38 +56,29 @@ def cka(sums: KernelSums, debiased: bool) -> Tensor:
     return (hsic / norms.outer(norms)).clamp(-1, 1)
 
 
-class _Kernel(NamedTuple):
-    """One layer's kernel: RBF, or linear if there is no Gaussian."""
-
+class _Layer(NamedTuple):
     rows: Tensor
-    ruler: Ruler
-    gaussian: Gaussian | None = None
+    kernel: Kernel
 
-    def place(self, rows: slice) -> Points:
-        return self.ruler.place(self.rows[rows])
-
-    def between(self, a: Points, b: Points) -> Tensor:
-        if self.gaussian is None:
-            return inner(a.coordinates, b.coordinates)
-        squared = self.ruler.squared_distances(a, b)
-        return self.gaussian(squared, out=squared)
+    def points(self, rows: slice) -> Points:
+        return self.kernel.scaler.center_and_scale(self.rows[rows])
 
 
-def rbf_sums(layers: Sequence[Tensor], quantile: float, device: torch.device) -> KernelSums:
-    """Sum the layers' RBF kernels, each as wide as that quantile of its own distances."""
+def rbf_sums(layers: Sequence[Tensor], sigmas: Sequence[float], device: torch.device) -> KernelSums:
+    """Sum the layers' RBF kernels, each of its own width."""
     kernels = []
-    for rows in layers:
-        (sigma,) = distance_quantiles(rows, [quantile], device)
-        ruler = ruler_for(sample_rows(rows, device), sigma)
-        gaussian = Gaussian.of_width(sigma, ruler)._replace(minus_one=True)
-        kernels.append(_Kernel(rows, ruler, gaussian))
+    for rows, sigma in zip(layers, sigmas, strict=True):
+        (kernel,) = RBF.fit(sample_rows(rows, device), [sigma], None)
+        kernels.append(_Layer(rows, replace(kernel, minus_one=True)))
     return _sum_over_pairs_of_rows(kernels, device)
 
 
 def linear_sums(layers: Sequence[Tensor], device: torch.device) -> KernelSums:
     """Sum the layers' linear kernels, over pairs of rows or of columns, whichever are fewer."""
-    # HSIC ignores a shift and CKA a scale, so any frame amid the rows will do.
-    kernels = [_Kernel(rows, rough_ruler(sample_rows(rows, device))) for rows in layers]
+    # HSIC ignores a shift and CKA a scale, so the scaler changes nothing.
+    kernels = [
+        _Layer(rows, *Linear.fit(sample_rows(rows, device), [math.inf], None)) for rows in layers
+    ]
     width = sum(rows.shape[1] for rows in layers)
     # Pairs of columns take float64 throughout, and cannot skip a triangle.
     if 4 * width < len(layers[0]) and memory.fits(8 * width**2, device):
@@ -102,28 +86,29 @@ def linear_sums(layers: Sequence[Tensor], device: torch.device) -> KernelSums:
     return _sum_over_pairs_of_rows(kernels, device)
 
 
-def _zeros(kernels: Sequence[_Kernel], device: torch.device) -> KernelSums:
-    count, n = len(kernels), len(kernels[0].rows)
+def _zeros(layers: Sequence[_Layer], device: torch.device) -> KernelSums:
+    count, n = len(layers), len(layers[0].rows)
     shapes = [(count, count), (count, n), (count, n)]
     return KernelSums(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes))
 
 
-def _sum_over_pairs_of_rows(kernels: Sequence[_Kernel], device: torch.device) -> KernelSums:
+def _sum_over_pairs_of_rows(layers: Sequence[_Layer], device: torch.device) -> KernelSums:
     """Work through one triangle of all the kernel matrices at once, a tile of each at a time."""
-    sums = _zeros(kernels, device)
+    sums = _zeros(layers, device)
     count, n = sums.row_sums.shape
-    width = sum(kernel.rows.shape[1] for kernel in kernels)
+    width = sum(layer.rows.shape[1] for layer in layers)
     # A stack of tiles may take one block of memory, and a tile's rows in all layers four.
     stackable = math.isqrt(memory.block_rows(8 * count))
     edge = min(n, tile_edge(), stackable, memory.block_rows(2 * width))
     buffer = memory.empty((count * edge**2,), torch.float64, device)
     for rows in memory.blocks(n, edge):
-        points = [kernel.place(rows) for kernel in kernels]
+        points = [layer.points(rows) for layer in layers]
         for columns in memory.blocks(rows.stop, edge):
             shape = (count, rows.stop - rows.start, columns.stop - columns.start)
             stack = buffer[: math.prod(shape)].view(shape)
-            for tile, kernel, a in zip(stack, kernels, points, strict=True):
-                tile.copy_(kernel.between(a, a if rows == columns else kernel.place(columns)))
+            for tile, layer, a in zip(stack, layers, points, strict=True):
+                pairwise = layer.kernel.pairwise(a, a if rows == columns else layer.points(columns))
+                tile.copy_(layer.kernel(pairwise, out=pairwise))
             flat = stack.flatten(1)
             sums.row_sums[:, rows] += stack.sum(dim=2)
             if rows == columns:
@@ -135,15 +120,17 @@ def _sum_over_pairs_of_rows(kernels: Sequence[_Kernel], device: torch.device) ->
     return sums
 
 
-def _sum_over_pairs_of_columns(kernels: Sequence[_Kernel], device: torch.device) -> KernelSums:
+def _sum_over_pairs_of_columns(layers: Sequence[_Layer], device: torch.device) -> KernelSums:
     """Use Σ_ij K_ij L_ij = |AᵀB|² for K = AAᵀ and L = BBᵀ, in time linear in the rows."""
-    sums = _zeros(kernels, device)
-    ends = list(accumulate((kernel.rows.shape[1] for kernel in kernels), initial=0))
+    sums = _zeros(layers, device)
+    ends = list(accumulate((layer.rows.shape[1] for layer in layers), initial=0))
     spans = [slice(start, stop) for start, stop in pairwise(ends)]
-    blocks = list(memory.blocks(len(kernels[0].rows), memory.block_rows(8 * ends[-1])))
+    blocks = list(memory.blocks(len(layers[0].rows), memory.block_rows(8 * ends[-1])))
 
     def side_by_side(rows: slice) -> Tensor:
-        return torch.cat([kernel.place(rows).coordinates for kernel in kernels], dim=1).double()
+        return torch.cat(
+            [torch.as_tensor(layer.points(rows).coordinates) for layer in layers], dim=1
+        ).double()
 
     def by_layer(columns: Tensor) -> Tensor:
         return torch.stack([columns[:, span].sum(dim=1) for span in spans])

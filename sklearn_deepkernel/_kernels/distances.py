@@ -1,110 +1,149 @@
 """Squared distances by matrix products, accurate for any offset, scale and kernel width."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from .._utils import memory
+from .._utils.arrays import to_numpy, to_tensor
 from .._utils.products import inner
+from .rows import Rows, SparseRows, as_array, sample_rows, stored_width
 
-SAMPLE_ROWS = 1024
 # The error allowed in a kernel's exponent before distances are taken more carefully.
 _EXPONENT_ERROR = {torch.float32: 2e-5, torch.float64: 1e-10}
+# A pair is close where its squared distance is below this share of the squared norms.
+_CLOSE = {torch.float32: 3e-4, torch.float64: 1e-6}
 
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """Rows as a `Ruler` has placed them."""
+    """Rows that a `DistanceScaler` has centred and scaled."""
 
-    coordinates: Tensor
+    coordinates: Rows
     squared_norms: Tensor
 
     @classmethod
-    def at(cls, coordinates: Tensor) -> "Points":
-        """Make points of coordinates that are in a ruler's frame already."""
+    def at(cls, coordinates: Rows) -> "Points":
+        """Make points of coordinates that are centred and scaled already."""
+        if isinstance(coordinates, SparseRows):
+            return cls(coordinates, to_tensor(coordinates.matrix.power(2).sum(axis=1)))
         return cls(coordinates, torch.linalg.vector_norm(coordinates, dim=1).square_())
 
-    @property
-    def count(self) -> int:
+    def __len__(self) -> int:
         return len(self.coordinates)
 
-    def take(self, rows: slice | Tensor) -> "Points":
+    def __getitem__(self, rows: slice | Tensor) -> "Points":
         return Points(self.coordinates[rows], self.squared_norms[rows])
 
+    def double(self) -> "Points":
+        rows = self.coordinates
+        dense = isinstance(rows, Tensor)
+        return Points.at(rows.double() if dense else SparseRows(as_array(rows).astype(float)))  # type: ignore[union-attr]
 
-class Ruler(NamedTuple):
-    """A frame in which |x|² - 2 x·y + |y|² neither cancels, overflows nor underflows."""
+    def inner(self, other: "Points", bias: Tensor | None = None) -> Tensor:
+        """Return the inner product of each point with each of the others, plus their bias."""
+        a, b = self.coordinates, other.coordinates
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return inner(a, b, bias)
+        products = to_tensor((as_array(a) @ as_array(b).T).toarray(), self.squared_norms.device)
+        return products if bias is None else products.add_(bias)
+
+    def paired_squared_distances(self, other: "Points") -> Tensor:
+        """Subtract each point from the other in its position, which loses no digits."""
+        a, b = self.coordinates, other.coordinates
+        dense = isinstance(a, Tensor) and isinstance(b, Tensor)
+        return Points.at(a - b if dense else SparseRows(as_array(a) - as_array(b))).squared_norms  # type: ignore[operator]
+
+
+class DistanceScaler(NamedTuple):
+    """Centres and scales rows so that |x|² - 2 x·y + |y|² neither cancels nor overflows."""
 
     origin: Tensor
-    """A point amid the rows. Its dtype and device are those of the arithmetic."""
+    """A point amid the rows, or a scalar zero. Its dtype and device are the arithmetic's."""
     unit: float
-    refine: bool
-    """Whether close pairs need subtracting directly, because float64 products are too coarse."""
+    refine: bool = False
+    """Whether close pairs are subtracted directly, because products are too coarse for them."""
+    column_scales: Tensor | None = None
+    sparse: bool = False
 
-    def place(self, rows: Tensor) -> Points:
-        """Copy rows into this frame."""
-        coordinates = memory.empty(rows.shape, self.origin.dtype, self.origin.device)
+    @classmethod
+    def fit(
+        cls, sample: Rows, column_scales: Tensor | None = None, *, center: bool = True
+    ) -> "DistanceScaler":
+        """Return a scaler whose unit is the largest deviation of any entry from the origin."""
+        if isinstance(sample, SparseRows):  # Any other origin would fill it in.
+            origin, matrix = torch.zeros((), dtype=sample.dtype), sample.matrix
+            scales = 1 if column_scales is None else to_numpy(column_scales)[matrix.indices]
+            reach = float(np.abs(matrix.data * scales).max(initial=0))
+        else:  # A median ignores outliers, and takes a constant column to exactly zero.
+            few = sample[:: max(1, len(sample) // 8)]
+            origin = few.sort(dim=0).values[len(few) // 2] * center
+            reaches = torch.maximum(sample.amax(dim=0) - origin, origin - sample.amin(dim=0))
+            column_scales = None if column_scales is None else column_scales.to(origin)
+            reach = float((reaches if column_scales is None else reaches * column_scales).max())
+        limits = torch.finfo(sample.dtype)
+        unit = min(max(reach, limits.tiny), limits.max) if reach else 1.0
+        return cls(origin, unit, False, column_scales, isinstance(sample, SparseRows))
+
+    def resolving(self, sample: Rows, sigma: float) -> "DistanceScaler":
+        """Return the cheapest such scaler that resolves a kernel this narrow on such rows."""
+        radius = math.sqrt(float(self.center_and_scale(sample).squared_norms.max())) * self.unit
+        widths_out = min(radius / sigma, 1e100)
+
+        def resolves(dtype: torch.dtype) -> bool:
+            return torch.finfo(dtype).eps * widths_out**2 <= _EXPONENT_ERROR[sample.dtype]
+
+        if resolves(sample.dtype):
+            return self
+        # Distances of the kernel's own size must stay representable when stored in float32.
+        unit = min(self.unit, max(1e12 * sigma, 1e-100 * self.unit))
+        return self.double()._replace(unit=unit, refine=not resolves(torch.float64))
+
+    def double(self) -> "DistanceScaler":
+        return self._replace(origin=self.origin.double())
+
+    def center_and_scale(self, rows: Rows) -> Points:
+        """Return a copy of the rows, dense or sparse as those of `fit` were."""
+        origin, scales = self.origin, self.column_scales
         # A row this far out is far from everything, and its square is still finite.
-        far = math.sqrt(torch.finfo(self.origin.dtype).max) / 2**16
-        torch.sub(rows.to(self.origin), self.origin, out=coordinates)
+        far = math.sqrt(torch.finfo(origin.dtype).max) / 2**16
+        if self.sparse:
+            matrix = scipy.sparse.csr_array(as_array(rows), dtype=to_numpy(origin).dtype, copy=True)
+            matrix.sum_duplicates()
+            matrix.data *= 1 if scales is None else to_numpy(scales)[matrix.indices]
+            matrix.data = np.clip(matrix.data / self.unit, -far, far)
+            return Points.at(SparseRows(matrix))
+        dense = rows if isinstance(rows, Tensor) else to_tensor(rows.matrix.toarray())
+        coordinates = memory.empty(dense.shape, origin.dtype, origin.device)
+        torch.sub(dense.to(origin), origin, out=coordinates)
+        if scales is not None:
+            coordinates *= scales
         return Points.at(coordinates.div_(self.unit).clamp_(-far, far))
 
     def squared_distances(self, a: Points, b: Points, out: Tensor | None = None) -> Tensor:
         """Return the squared distance, in units, from each of a to each of b."""
-        products = inner(a.coordinates, b.coordinates, b.squared_norms / -2)
+        products = a.inner(b, b.squared_norms / -2)
         if out is not None and not self.refine:
             return torch.sub(a.squared_norms[:, None], products, alpha=2, out=out)
         squared = torch.sub(a.squared_norms[:, None], products, alpha=2, out=products)
         if self.refine:
-            close = squared <= 1e-6 * a.squared_norms[:, None]
-            for pairs in close.nonzero().split(memory.block_rows(8 * len(self.origin))):
-                i, j = pairs.T
-                squared[i, j] = (a.coordinates[i] - b.coordinates[j]).square_().sum(dim=1)
+            close = (squared <= _CLOSE[squared.dtype] * a.squared_norms[:, None]).nonzero()
+            for pairs in memory.blocks(
+                len(close), memory.block_rows(8 * stored_width(a.coordinates))
+            ):
+                i, j = close[pairs].T
+                squared[i, j] = a[i].paired_squared_distances(b[j])
         return squared if out is None else out.copy_(squared)
 
-    def in_float64(self) -> "Ruler":
-        return self._replace(origin=self.origin.double())
 
-
-def sample_rows(rows: Tensor, device: torch.device, size: int = SAMPLE_ROWS) -> Tensor:
-    """Return all the rows if they are few, and otherwise a fixed-seed sample of them."""
-    if len(rows) > size:
-        chosen = np.sort(np.random.default_rng(0).choice(len(rows), size, replace=False))
-        like = (size, rows.shape[1]), rows.dtype, rows.device
-        indices = torch.from_numpy(chosen).to(rows.device)
-        rows = torch.index_select(rows, 0, indices, out=memory.empty(*like))
-    return rows.to(device)
-
-
-def rough_ruler(sample: Tensor) -> Ruler:
-    """Return a ruler whose unit is the largest deviation of any entry from the origin."""
-    # A median ignores outliers, and takes a constant column to exactly zero.
-    few = sample[:: max(1, len(sample) // 8)]
-    origin = few.sort(dim=0).values[len(few) // 2].clone()
-    limits = torch.finfo(sample.dtype)
-    reach = float(torch.maximum(sample.amax(dim=0) - origin, origin - sample.amin(dim=0)).max())
-    return Ruler(origin, min(max(reach, limits.tiny), limits.max) if reach else 1.0, False)
-
-
-def ruler_for(sample: Tensor, narrowest: float) -> Ruler:
-    """Return the cheapest ruler that resolves a kernel of width `narrowest` on such rows."""
-    ruler = rough_ruler(sample)
-    radius = math.sqrt(float(ruler.place(sample).squared_norms.max())) * ruler.unit
-    widths_out = min(radius / narrowest, 1e100)
-
-    def resolves(dtype: torch.dtype) -> bool:
-        return torch.finfo(dtype).eps * widths_out**2 <= _EXPONENT_ERROR[sample.dtype]
-
-    if resolves(sample.dtype):
-        return ruler
-    # Distances of the kernel's own size must stay representable when stored in float32.
-    unit = min(ruler.unit, max(1e12 * narrowest, 1e-100 * ruler.unit))
-    return Ruler(ruler.origin.double(), unit, not resolves(torch.float64))
+Pairwise = Callable[[Points, Points, Tensor | None], Tensor]
+"""A symmetric function of each of a and each of b, written to `out` if that is given."""
 
 
 def tile_edge() -> int:
@@ -113,75 +152,79 @@ def tile_edge() -> int:
     return min(1024, math.isqrt(memory.block_rows(8)))
 
 
-def tiles(a: Points, b: Points) -> Iterator[tuple[slice, slice]]:
-    """Cut the matrix between a and b into tiles: only its lower triangle if a is b."""
-    edge = tile_edge() * (8 if a.coordinates.is_cuda else 1)
-    if a is b:  # Tiles on the diagonal are half waste, so they must be a small share.
-        edge = min(edge, max(256, a.count // 512 * 128))
-    for rows in memory.blocks(a.count, edge):
-        stop = rows.stop if a is b else b.count
+def pairwise_tiles(
+    function: Pairwise, a: Points, b: Points, out: Tensor | None = None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield the matrix between a and b by tiles: only its lower triangle if a is b."""
+    edge = tile_edge() * (8 if a.squared_norms.is_cuda else 1)
+    if a is b and isinstance(a.coordinates, Tensor):
+        edge = min(edge, max(256, len(a) // 512 * 128))  # Those on the diagonal are half waste.
+    for rows in memory.blocks(len(a), edge):
         # Few rows get long tiles, or the loop would cost more than the arithmetic.
-        for columns in memory.blocks(stop, edge * max(1, edge // a.count)):
-            yield rows, columns
+        for columns in memory.blocks(
+            rows.stop if a is b else len(b), edge * max(1, edge // len(a))
+        ):
+            place = None if out is None else out[rows, columns]
+            if a is b and rows == columns:  # An eigensolver needs it symmetric to the last bit.
+                tile = function(a[rows], a[rows], None)
+                torch.minimum(tile, tile.T.contiguous(), out=tile)
+                yield rows, columns, tile if place is None else place.copy_(tile)
+            else:
+                yield rows, columns, function(a[rows], b[columns], place)
 
 
-def distance_tile(
-    ruler: Ruler, a: Points, b: Points, rows: slice, columns: slice, out: Tensor | None = None
+def pairwise_matrix(
+    function: Pairwise, a: Points, b: Points, dtype: torch.dtype, out: Tensor | None = None
 ) -> Tensor:
-    """Return one tile of squared distances."""
-    if a is b and rows == columns:  # An eigensolver needs it symmetric to the last bit.
-        tile = ruler.squared_distances(a.take(rows), a.take(rows))
-        tile = torch.minimum(tile, tile.T.contiguous(), out=tile)
-        return tile if out is None else out.copy_(tile)
-    return ruler.squared_distances(a.take(rows), b.take(columns), out)
-
-
-def distance_matrix(
-    ruler: Ruler, a: Points, b: Points, dtype: torch.dtype, out: Tensor | None = None
-) -> Tensor:
-    """Return all the squared distances between a and b, mirroring one triangle if a is b."""
-    matrix = memory.empty((a.count, b.count), dtype, ruler.origin.device) if out is None else out
-    for rows, columns in tiles(a, b):
-        tile = distance_tile(ruler, a, b, rows, columns, out=matrix[rows, columns])
+    """Return the whole matrix between a and b, mirroring one triangle if a is b."""
+    matrix = memory.empty((len(a), len(b)), dtype, a.squared_norms.device) if out is None else out
+    for rows, columns, tile in pairwise_tiles(function, a, b, matrix):
         if a is b and rows != columns:
             matrix[columns, rows] = tile.T
     return matrix
 
 
 def distance_quantiles(
-    rows: Tensor, quantiles: Sequence[float], device: torch.device | None = None
+    rows: Rows,
+    quantiles: Sequence[float],
+    device: torch.device | None = None,
+    column_scales: Tensor | None = None,
 ) -> list[float]:
     """Return quantiles of the non-zero distances between pairs of a sample of the rows."""
-    sample = sample_rows(rows, device or rows.device)
-    ruler = rough_ruler(sample)
-    distances = _nonzero_distances(ruler, sample)
+    sample = sample_rows(rows, device or getattr(rows, "device", memory.CPU))
+    scaler = DistanceScaler.fit(sample, column_scales)
+    distances = _nonzero_distances(scaler, sample)
     if len(distances) == 0:  # All rows are equal, or the few others were not sampled.
-        reach = float((rows.amax(dim=0).double() - rows.amin(dim=0)).max())
-        return [reach if reach and len(rows) > len(sample) else 1.0] * len(quantiles)
+        return [DistanceScaler.fit(rows, column_scales).unit] * len(quantiles)
     largest = torch.finfo(torch.float64).max
-    return [min(_quantile(distances, q) * ruler.unit, largest) for q in quantiles]
+    return [min(_quantile(distances, q) * scaler.unit, largest) for q in quantiles]
 
 
 def _quantile(values: np.ndarray, q: float) -> float:
-    """Return ``np.quantile(values, q)``, by a partition at one place, which NumPy vectorises."""
+    """Return ``np.quantile(values, q)``, by a partition at one place, which NumPy vectorises.
+
+    On the pairs of 1,000 rows that takes 0.3 ms in place of 5, in a kernel PCA of about 10 ms.
+    """
     index, share = divmod(q * (len(values) - 1), 1)
     rest = np.partition(values, int(index))[int(index) :]
     return float(rest[0] + share * (rest[1:].min() - rest[0]) if share else rest[0])
 
 
-def _nonzero_distances(ruler: Ruler, sample: Tensor) -> np.ndarray:
+def _nonzero_distances(scaler: DistanceScaler, sample: Rows) -> np.ndarray:
     n, eps = len(sample), torch.finfo(sample.dtype).eps
-    if n * sample.numel() > 2**21:
-        points = ruler.place(sample)
-        squared = distance_matrix(ruler, points, points, sample.dtype)
-        resolved = (squared > 1e4 * eps * points.squared_norms[:, None]).triu_(1)
-        distances = np.sqrt(squared.numpy(force=True)[resolved.numpy(force=True)])
+    if scaler.sparse or n * n * sample.shape[1] > 2**21:
+        scaler = scaler._replace(refine=scaler.sparse)
+        points = scaler.center_and_scale(sample)
+        squared = pairwise_matrix(scaler.squared_distances, points, points, sample.dtype)
+        noise = 16 * eps**2 if scaler.refine else 1e4 * eps
+        resolved = (squared > noise * points.squared_norms[:, None]).triu_(1)
+        distances = np.sqrt(to_numpy(squared)[to_numpy(resolved)])
         # Products cannot tell a close pair from an equal one, which matters if there are many.
-        if len(distances) >= 0.9999 * math.comb(n, 2):
+        if scaler.refine or len(distances) >= 0.9999 * math.comb(n, 2):
             return distances
-    coordinates = ruler.in_float64().place(sample).coordinates
-    distances = torch.pdist(coordinates).numpy(force=True)
+    coordinates = torch.as_tensor(scaler.double().center_and_scale(sample).coordinates)
+    distances = to_numpy(torch.pdist(coordinates))
     # Rows that differ only in their last bits are equal: batches do not round alike.
-    varying = coordinates.any(dim=0)
-    size = (sample[:, varying].double() / ruler.unit).norm(dim=1).median()
+    uncentred = scaler._replace(origin=coordinates.new_zeros(())).center_and_scale(sample)
+    size = torch.as_tensor(uncentred.coordinates)[:, coordinates.any(dim=0)].norm(dim=1).median()
     return distances[distances > 4 * eps * float(size)]

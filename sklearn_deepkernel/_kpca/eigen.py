@@ -119,7 +119,7 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
             if (residuals <= allowed).all():
                 vectors, products = (product(rotation[:k], part[:used]) for part in (basis, images))
                 pairs = Eigenpairs(values[:k].to(like.dtype), vectors, products)
-                if _hold(pairs, operator):
+                if _residuals_converged(pairs, operator):
                     return pairs
         if full:
             kept = (k + capacity - size) // 2
@@ -137,7 +137,7 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
     )
 
 
-def _hold(pairs: Eigenpairs, operator: Operator) -> bool:
+def _residuals_converged(pairs: Eigenpairs, operator: Operator) -> bool:
     """Check the residuals themselves, which have more rounding error than their estimates."""
     residuals = _centred(pairs.images, operator.center) - pairs.values[:, None] * pairs.vectors
     allowed = _allowed_residuals(pairs.values, operator, roundings=16)

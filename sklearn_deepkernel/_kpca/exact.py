@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._kernels.distances import Points, Ruler, distance_matrix
-from .._kernels.gaussian import Gaussian, kernel_tiles
+from .._kernels.distances import Points
+from .._kernels.kernels import Kernel
 from .._utils import memory
 from .._utils.products import inner, product, symmetric_matmul
 from . import eigen
-from .spectrum import Projection, Spectrum, Summary, Width, signs, within_rank
+from .spectrum import KernelStatistics, Projection, Spectrum, signs, within_rank
 
 
 class _StoredMatrix:
@@ -25,8 +25,8 @@ class _StoredMatrix:
 
 
 class _RecomputedMatrix:
-    def __init__(self, kernel: Gaussian, ruler: Ruler, points: Points, dtype: torch.dtype) -> None:
-        self.triangle = lambda: kernel_tiles(kernel, ruler, points, points, dtype)
+    def __init__(self, kernel: Kernel, points: Points, dtype: torch.dtype) -> None:
+        self.triangle = lambda: kernel.tiles(points, points, dtype)
 
     def multiply(self, vectors: Tensor) -> Tensor:
         out = torch.zeros_like(vectors)
@@ -53,30 +53,28 @@ def memory_needed(n: int, width: int, k: int, itemsize: int) -> int:
 
 
 def exact_spectra(
-    ruler: Ruler,
+    kernels: Sequence[Kernel],
     points: Points,
-    widths: Sequence[Width],
+    labels: Sequence[Tensor | None],
     k: int,
-    *,
     center: bool,
     dtype: torch.dtype,
-    distances: Tensor | None = None,
+    pairwise: Tensor | None = None,
 ) -> Iterator[Spectrum]:
-    """Yield the k leading eigenpairs at each width.
+    """Yield the k leading eigenpairs of each kernel, and its statistics if it has labels.
 
-    `distances` are the points' squared distances, if the caller has them. They are not changed.
+    `pairwise` is what the kernels share, if the caller has it. It is not changed.
     """
-    n, spread = points.count, float(points.squared_norms.mean())
-    kernels = [Gaussian.of_width(width.sigma, ruler) for width in widths]
-    kernels = [g._replace(minus_one=center and g.gamma * spread < 0.02) for g in kernels]
-    matrices = _matrices(kernels, ruler, points, dtype, distances, eigen.prefers_dense(n, k))
-    guess = None
-    for (_, labels), kernel, matrix in zip(widths, kernels, matrices, strict=True):
-        noise = _rounding_noise(kernel, ruler, spread, n, dtype)
+    n, guess = len(points), None
+    kernels = [kernel.for_centring(points) if center else kernel for kernel in kernels]
+    matrices = _matrices(kernels, points, dtype, pairwise, eigen.prefers_dense(n, k))
+    for kernel, matrix, Y in zip(kernels, matrices, labels, strict=True):
+        # The spectral norm of the matrix's rounding errors.
+        noise = n**0.5 * max(kernel.rounding_error(points, dtype), torch.finfo(dtype).tiny ** 0.5)
         if isinstance(matrix, _StoredMatrix) and eigen.prefers_dense(n, k):
             pairs = eigen.dense_eigenpairs(matrix.entries, k, center=center)
         else:
-            like, stored = ruler.origin.to(dtype), isinstance(matrix, _StoredMatrix)
+            like, stored = kernel.scaler.origin.to(dtype), isinstance(matrix, _StoredMatrix)
             operator = eigen.Operator(matrix.multiply, n, like, center, noise, stored)
             pairs = eigen.krylov_eigenpairs(operator, k, guess)
         guess = pairs.vectors
@@ -86,50 +84,38 @@ def exact_spectra(
         vectors = pairs.images.T - offset
         kept = within_rank(pairs.values, noise, dtype)
         scale = torch.where(kept, signs(vectors) / pairs.values, 0)
-        projection = Projection(ruler, kernel, guess * scale[:, None], offset * scale)
-        summary = None
-        if labels is not None:
-            summary = _summary(matrix, kernel, labels.to(dtype)) if kept.any() else Summary(0, 0)
+        projection = Projection(kernel, guess * scale[:, None], offset * scale)
+        statistics = None if Y is None else KernelStatistics()
+        if Y is not None and kept.any():
+            statistics = _statistics(matrix, kernel.trace(points), Y.to(vectors))
         values = torch.where(kept, pairs.values, 0)
-        yield Spectrum(values, (vectors * scale).contiguous(), projection, summary=summary)
-
-
-def _rounding_noise(
-    kernel: Gaussian, ruler: Ruler, spread: float, n: int, dtype: torch.dtype
-) -> float:
-    """Return the spectral norm of the matrix's rounding errors. `spread` is the mean |x|²."""
-    limits, exponent = torch.finfo(dtype), kernel.gamma * spread
-    of_entries = limits.eps * (2 * exponent if kernel.minus_one else 1)
-    of_distances = 0 if ruler.refine else torch.finfo(ruler.origin.dtype).eps * exponent
-    return n**0.5 * max(of_entries, of_distances, limits.tiny**0.5)
+        yield Spectrum(values, (vectors * scale).contiguous(), projection, statistics=statistics)
 
 
 def _matrices(
-    kernels: Sequence[Gaussian],
-    ruler: Ruler,
+    kernels: Sequence[Kernel],
     points: Points,
     dtype: torch.dtype,
-    distances: Tensor | None,
+    pairwise: Tensor | None,
     must_store: bool,
 ) -> Iterator[_Matrix]:
     """Yield each kernel's matrix, valid until the next. One buffer serves all, if it fits."""
-    n, device = points.count, ruler.origin.device
-    if not (must_store or distances is not None or memory.fits(n * n * dtype.itemsize, device)):
-        yield from (_RecomputedMatrix(kernel, ruler, points, dtype) for kernel in kernels)
+    n, device = len(points), points.squared_norms.device
+    if not (must_store or pairwise is not None or memory.fits(n * n * dtype.itemsize, device)):
+        yield from (_RecomputedMatrix(kernel, points, dtype) for kernel in kernels)
         return
     entries = memory.empty((n, n), dtype, device)
     for previous, kernel in zip([None, *kernels], kernels, strict=False):
-        if distances is not None:
-            kernel(distances, out=entries)
-        elif not (previous and kernel.widen(previous, entries)):
-            kernel(distance_matrix(ruler, points, points, dtype, out=entries), out=entries)
+        if pairwise is not None:
+            kernel(pairwise, out=entries)
+        elif not (previous and kernel.derive(previous, entries)):
+            kernel.matrix(points, points, dtype, out=entries)
         yield _StoredMatrix(entries)
 
 
-def _summary(matrix: _Matrix, kernel: Gaussian, labels: Tensor) -> Summary:
-    n = len(labels)
-    images = matrix.multiply(torch.cat([labels.new_ones((1, n)), labels.T])).double()
+def _statistics(matrix: _Matrix, trace: float, Y: Tensor) -> KernelStatistics:
+    n = len(Y)
+    images = matrix.multiply(torch.cat([Y.new_ones((1, n)), Y.T])).double()
     row_sums, mean = images[0], float(images[0].sum()) / n**2
-    trace = n * ((0 if kernel.minus_one else 1) - mean)
     squared_norm = matrix.squared_norm() - 2 * float(row_sums @ row_sums) / n + (n * mean) ** 2
-    return Summary.of(trace, squared_norm, float((images[1:] * labels.T).sum()), labels)
+    return KernelStatistics.of(trace - n * mean, squared_norm, float((images[1:] * Y.T).sum()), Y)

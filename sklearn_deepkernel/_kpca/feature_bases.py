@@ -8,15 +8,28 @@ from .eigen import matrix_eigenpairs
 from .spectrum import within_rank
 
 
+def orthonormalize(columns: Tensor, precision: torch.dtype) -> Tensor:
+    """Orthonormalise columns in order, so that the first d keep their span, in float64.
+
+    It stops at the first column that the earlier ones explain to within this precision.
+    """
+    columns = columns.double()
+    gram = columns.T @ columns
+    factor, failed_at = torch.linalg.cholesky_ex(gram, upper=True)
+    pivots = factor.diagonal()[: int(failed_at) - 1 if failed_at else None]
+    noise = max(16 * torch.finfo(precision).eps, 1e-7) * gram.diagonal()[: len(pivots)].sqrt()
+    rank = int((pivots > noise).cumprod(dim=0).sum())
+    return torch.linalg.solve_triangular(
+        factor[:rank, :rank], columns[:, :rank], upper=True, left=False
+    )
+
+
 def ordered_basis(features: Tensor, k: int, *, center: bool) -> Tensor:
-    """Orthonormalise the first k columns in order, so that the first d keep their span."""
+    """Return k unit columns, of which the first d span the first d features."""
     columns = features[:, :k].double()
-    sizes = torch.linalg.vector_norm(columns, dim=0)
-    columns = (columns - columns.mean(dim=0) * center)[:, sizes > 0] / sizes[sizes > 0]
-    basis, triangle = torch.linalg.qr(columns)
-    independent = triangle.diagonal().abs() > 16 * torch.finfo(features.dtype).eps
-    rank = int(independent.cumprod(dim=0).sum())
-    return torch.nn.functional.pad(basis[:, :rank], (0, k - rank)).to(features.dtype)
+    varies = (columns != columns[0] * center).any(dim=0)
+    basis = orthonormalize((columns - columns.mean(dim=0) * center)[:, varies], features.dtype)
+    return torch.nn.functional.pad(basis, (0, k - basis.shape[1])).to(features.dtype)
 
 
 def principal_basis(features: Tensor, k: int, *, center: bool) -> Tensor:

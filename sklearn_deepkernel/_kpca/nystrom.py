@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._kernels.distances import Points, Ruler, distance_matrix, tile_edge
-from .._kernels.gaussian import Gaussian
+from .._kernels.distances import Points, tile_edge
+from .._kernels.kernels import Kernel
+from .._kernels.rows import Rows, stored_width
 from .._utils import memory
 from .._utils.products import inner, product
 from . import eigen
-from .landmarks import covering_landmarks
-from .spectrum import Projection, Spectrum, Summary, Width, signs, within_rank
+from .landmarks import covering_clusters, landmark_matrix
+from .spectrum import KernelStatistics, Projection, Spectrum, signs, within_rank
 
 TOLERANCE = 0.05
 """The largest |Ku - λu| / λ accepted. It bounds the relative error of each eigenvalue."""
@@ -55,83 +56,80 @@ def _length_errors(spectrum: Spectrum) -> Tensor:
 
 
 def nystrom_spectra(
-    rows: Tensor, ruler: Ruler, widths: Sequence[Width], k: int, m: int, *, center: bool, seed: int
+    kernels: Sequence[Kernel],
+    rows: Rows,
+    labels: Sequence[Tensor | None],
+    k: int,
+    m: int,
+    center: bool,
+    seed: int,
 ) -> list[Spectrum]:
-    """Return k eigenpairs at each width, from one set of at most m landmarks."""
-    rng, like = np.random.default_rng(seed), ruler.origin
-    kernels = [Gaussian.of_width(width.sigma, ruler) for width in widths]
-    stream = _Stream(rows, ruler, covering_landmarks(rows, m, ruler, max(kernels), rng), rng)
-    moments = [
-        _Moments(kernel, stream, width.labels)
-        for kernel, width in zip(kernels, widths, strict=True)
-    ]
-    for block, distances in stream.first_pass():
+    """Return k eigenpairs of each kernel, from one set of at most m landmarks."""
+    rng, narrowest = np.random.default_rng(seed), max(kernels, key=lambda kernel: kernel.gamma)
+    landmarks = covering_clusters(rows, m, narrowest, rng).landmarks(rows, narrowest)
+    blocks, like = _PairwiseBlocks(rows, narrowest, landmarks, rng), narrowest.scaler.origin
+    moments = [_Moments(kernel, blocks, Y) for kernel, Y in zip(kernels, labels, strict=True)]
+    for block, points, pairwise in blocks.first_pass():
         for sums in moments:
-            sums.add(block, distances)
+            sums.add(block, points, pairwise)
 
-    spectra = [_decompose(sums, stream, k, center) for sums in moments]
-    images = like.new_zeros((len(kernels), stream.checked.count, k))
-    for block, distances, from_checked in stream.second_pass():
+    spectra = [_decompose(sums, blocks, k, center) for sums in moments]
+    images = like.new_zeros((len(kernels), len(blocks.checked), k))
+    for block, to_landmarks, to_checked in blocks.second_pass():
         for spectrum, image in zip(spectra, images, strict=True):
-            spectrum.vectors[block] = vectors = spectrum.projection.of_distances(distances)
-            image += product(spectrum.projection.kernel(from_checked).T, vectors)
-    checked = stream.checked_rows.to(like.device)
-    return [_checked(*pair, checked, center) for pair in zip(spectra, images, strict=True)]
+            spectrum.vectors[block] = vectors = spectrum.projection.of_pairwise(to_landmarks)
+            image += product(spectrum.projection.kernel(to_checked).T, vectors)
+    checked = blocks.checked_rows.to(like.device)
+    return [_corrected(*pair, checked, center) for pair in zip(spectra, images, strict=True)]
 
 
-class _Stream:
-    """Blocks of squared distances to the landmarks, shared by all widths."""
+class _PairwiseBlocks:
+    """Blocks of `Kernel.pairwise` between rows and landmarks, shared by all widths."""
 
     def __init__(
-        self, rows: Tensor, ruler: Ruler, landmarks: Points, rng: np.random.Generator
+        self, rows: Rows, kernel: Kernel, landmarks: Points, rng: np.random.Generator
     ) -> None:
-        self.rows, self.ruler, self.landmarks = rows, ruler, landmarks
-        n, origin = len(rows), ruler.origin
+        self.rows, self.kernel, self.landmarks = rows, kernel, landmarks
+        n, m, like = len(rows), len(landmarks), kernel.scaler.origin
         self.checked_rows = torch.from_numpy(rng.choice(n, min(n, _CHECKED_ROWS), replace=False))
-        self.checked = ruler.place(rows[self.checked_rows])
-        widest = max(landmarks.count, rows.shape[1]) * origin.itemsize
-        self.size = min(2 * tile_edge() * (8 if origin.is_cuda else 1), memory.block_rows(widest))
-        keep = memory.fits(2 * n * landmarks.count * origin.itemsize, origin.device)
-        self.kept = (
-            memory.empty((n, landmarks.count), origin.dtype, origin.device) if keep else None
-        )
+        self.checked = kernel.scaler.center_and_scale(rows[self.checked_rows])
+        widest = max(m, stored_width(rows)) * like.itemsize
+        self._size = min(2 * tile_edge() * (8 if like.is_cuda else 1), memory.block_rows(widest))
+        keep = memory.fits(2 * n * m * like.itemsize, like.device)
+        self._kept = memory.empty((n, m), like.dtype, like.device) if keep else None
 
-    def first_pass(self) -> Iterator[tuple[slice, Tensor]]:
-        for block in memory.blocks(len(self.rows), self.size):
-            points, out = self.ruler.place(self.rows[block]), None
-            if self.kept is not None:
-                out = self.kept[block]
-            yield block, self.ruler.squared_distances(points, self.landmarks, out)
+    def _points(self) -> Iterator[tuple[slice, Points, Tensor | None]]:
+        for block in memory.blocks(len(self.rows), self._size):
+            points = self.kernel.scaler.center_and_scale(self.rows[block])
+            yield block, points, None if self._kept is None else self._kept[block]
+
+    def first_pass(self) -> Iterator[tuple[slice, Points, Tensor]]:
+        for block, points, out in self._points():
+            yield block, points, self.kernel.pairwise(points, self.landmarks, out)
 
     def second_pass(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Also yield the squared distances to the rows on which the result is checked."""
-        ruler = self.ruler
-        for block in memory.blocks(len(self.rows), self.size):
-            points = ruler.place(self.rows[block])
-            if self.kept is None:
-                to_landmarks = ruler.squared_distances(points, self.landmarks)
-            else:
-                to_landmarks = self.kept[block]
-            yield block, to_landmarks, ruler.squared_distances(points, self.checked)
+        """Also yield the blocks with the rows on which the result is checked."""
+        for block, points, kept in self._points():
+            to_landmarks = self.kernel.pairwise(points, self.landmarks) if kept is None else kept
+            yield block, to_landmarks, self.kernel.pairwise(points, self.checked)
 
 
 class _Moments:
     """Sums over the rows of c = k(landmarks, x), in float64."""
 
-    def __init__(self, kernel: Gaussian, stream: _Stream, labels: Tensor | None) -> None:
-        self.kernel, self.labels = kernel, labels
-        ruler, m = stream.ruler, stream.landmarks.count
+    def __init__(self, kernel: Kernel, blocks: _PairwiseBlocks, labels: Tensor | None) -> None:
+        self.kernel, self.labels, self.trace, m = kernel, labels, 0.0, len(blocks.landmarks)
         # Nearly the mean of c. Taking it off first keeps the products from cancelling.
-        self.shift = kernel(ruler.squared_distances(stream.landmarks, stream.checked)).mean(dim=1)
+        self.shift = kernel(kernel.pairwise(blocks.landmarks, blocks.checked)).mean(dim=1)
         self.total = self.shift.new_zeros(m, dtype=torch.float64)
         self.gram = memory.empty((m, m), torch.float64, self.total.device).zero_()
         self.with_labels = self.total.new_zeros((m, 0 if labels is None else labels.shape[1]))
 
-    def add(self, block: slice, squared_distances: Tensor) -> None:
-        c = self.kernel(squared_distances).sub_(self.shift).T.contiguous()
+    def add(self, block: slice, points: Points, pairwise: Tensor) -> None:
+        c = self.kernel(pairwise).sub_(self.shift).T.contiguous()
+        self.trace += self.kernel.trace(points)
         self.total += c.sum(dim=1)
-        for part in memory.blocks(len(c), 256):  # The lower triangle is enough.
-            self.gram[part.start :, part] += inner(c[part.start :], c[part])
+        add_lower_gram(self.gram, c)
         if self.labels is not None:
             self.with_labels += product(c, self.labels[block].to(c))
 
@@ -145,12 +143,16 @@ class _Moments:
         return mean, (gram + gram.T).div_(2), solve(self.with_labels)
 
 
-def _decompose(sums: _Moments, stream: _Stream, k: int, center: bool) -> Spectrum:
+def add_lower_gram(gram: Tensor, columns: Tensor) -> None:
+    """Add the columns' inner products to the lower triangle, which takes half the work."""
+    for part in memory.blocks(len(columns), 256):
+        gram[part.start :, part] += inner(columns[part.start :], columns[part])
+
+
+def _decompose(sums: _Moments, blocks: _PairwiseBlocks, k: int, center: bool) -> Spectrum:
     """Return the spectrum of K ≈ C W⁻¹ Cᵀ, with its vectors still to be filled in."""
-    n, m, like = len(stream.rows), stream.landmarks.count, stream.ruler.origin
-    landmarks = Points.at(stream.landmarks.coordinates.double())
-    careful = stream.ruler.in_float64()._replace(refine=True)  # W must stay positive definite.
-    W = sums.kernel(distance_matrix(careful, landmarks, landmarks, torch.float64))
+    n, m, like = len(blocks.rows), len(blocks.landmarks), sums.shift
+    W = landmark_matrix(sums.kernel, blocks.landmarks)
     W.diagonal().add_(m * _JITTER[like.dtype])
     factor = torch.linalg.cholesky(W)
     mean, centred, with_labels = sums.whitened(factor, n)
@@ -165,28 +167,28 @@ def _decompose(sums: _Moments, stream: _Stream, k: int, center: bool) -> Spectru
     directions = (directions * torch.where(kept, values.rsqrt(), 0)[:, None]).double()
     coefficients = torch.linalg.solve_triangular(factor, directions, upper=False, left=False)
     offset = directions @ mean * center
-    projection = Projection(
-        stream.ruler, sums.kernel, coefficients.to(like).contiguous(), offset.to(like)
-    )
+    projection = Projection(sums.kernel, coefficients.to(like).contiguous(), offset.to(like))
 
     # A cluster that no landmark fell in has an eigenvalue that no residual shows. Its size is
     # about the variance left unexplained for each landmark, and it counts as an error at the
     # tolerance when it reaches half of λ.
-    trace = n * (1 - float(mean @ mean))
+    trace = sums.trace - n * float(mean @ mean)
     unexplained = max(0.0, trace - float(centred.trace()))
     overlooked = torch.where(kept, unexplained / m / values / 10, float(unexplained > 1e-3 * n))
-    summary = None
+    statistics = None
     if sums.labels is not None:
         squared_norm = float(torch.linalg.matrix_norm(centred)) ** 2 * bool(kept.any())
-        summary = Summary.of(trace, squared_norm, float(with_labels.square().sum()), sums.labels)
-    vectors = memory.empty((n, k), stream.rows.dtype, like.device)
+        statistics = KernelStatistics.of(
+            trace, squared_norm, float(with_labels.square().sum()), sums.labels
+        )
+    vectors = memory.empty((n, k), blocks.rows.dtype, like.device)
     return Spectrum(
-        values.to(vectors.dtype), vectors, projection, stream.landmarks, overlooked, summary
+        values.to(vectors.dtype), vectors, projection, blocks.landmarks, overlooked, statistics
     )
 
 
-def _checked(spectrum: Spectrum, images: Tensor, rows: Tensor, center: bool) -> Spectrum:
-    """Hold the eigenpairs against `images`, which are some rows of the exact Ku, and fix signs."""
+def _corrected(spectrum: Spectrum, images: Tensor, rows: Tensor, center: bool) -> Spectrum:
+    """Correct the eigenpairs by `images`, which are some rows of the exact Ku, and fix signs."""
     values, n = spectrum.values, len(spectrum.vectors)
     vectors = spectrum.vectors[rows]
     residuals = images - values * vectors
@@ -199,9 +201,10 @@ def _checked(spectrum: Spectrum, images: Tensor, rows: Tensor, center: bool) -> 
     errors = torch.where(values > 0, norms / values, 0).maximum(cast(Tensor, spectrum.errors))
     errors = errors.maximum(_length_errors(spectrum))
 
-    flips = signs(spectrum.vectors)
-    spectrum.vectors.mul_(flips)
-    spectrum.projection.coefficients.mul_(flips[:, None])
-    spectrum.projection.offset.mul_(flips)
-    values = (values + shortfall).to(values.dtype).sort(descending=True).values
-    return spectrum._replace(values=values, errors=errors)
+    # The corrections can change the order, and each vector must follow its eigenvalue.
+    values, order = (values + shortfall).to(values.dtype).sort(descending=True, stable=True)
+    flips, (kernel, coefficients, offset) = signs(spectrum.vectors), spectrum.projection
+    for block in spectrum.vectors.split(2**14):
+        block.copy_((block * flips)[:, order])
+    projection = Projection(kernel, (coefficients * flips[:, None])[order], (offset * flips)[order])
+    return spectrum._replace(values=values, projection=projection, errors=errors[order])

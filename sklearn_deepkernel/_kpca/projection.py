@@ -1,15 +1,15 @@
 """A fitted projection as plain arrays and numbers, and its use on new rows."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .. import _cache
-from .._kernels.distances import Points, Ruler, distance_matrix
-from .._kernels.gaussian import Gaussian
+from .._kernels.distances import Points, pairwise_matrix
+from .._kernels.kernels import from_state, to_state
+from .._kernels.rows import Rows, as_array, as_rows
+from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 from .decomposition import Decomposition
 from .spectrum import Projection, Spectrum
@@ -18,20 +18,13 @@ from .spectrum import Projection, Spectrum
 _WORTH_REMEMBERING = 2**26
 
 
-def as_state(
+def projection_state(
     decomposition: Decomposition, spectrum: Spectrum, scales: np.ndarray
 ) -> dict[str, Any]:
     """Return the state that gives a column for each scale: a unit component times that scale."""
-    ruler, kernel, coefficients, offset = spectrum.projection
+    kernel, coefficients, offset = spectrum.projection
     anchors, key = decomposition.anchors(spectrum)
-    return {
-        "origin": to_numpy(ruler.origin),
-        "unit": ruler.unit,
-        "refine": ruler.refine,
-        "gamma": kernel.gamma,
-        "minus_one": kernel.minus_one,
-        "anchors": to_numpy(anchors.coordinates),
-        "squared_norms": to_numpy(anchors.squared_norms),
+    return to_state(kernel, anchors) | {
         "anchors_key": key,
         "coefficients": to_numpy(coefficients),
         "offset": to_numpy(offset),
@@ -47,45 +40,37 @@ def scaled(components: Tensor, scales: np.ndarray) -> np.ndarray:
     return out
 
 
-def projector(state: dict[str, Any], cache: bool) -> Callable[[dict[str, Tensor]], np.ndarray]:
-    """Return the function that gives the components of a block of one layer's activations."""
-
-    def project(block: dict[str, Tensor]) -> np.ndarray:
-        (rows,) = block.values()
-        projection, anchors = _restore(state, rows.device)
-        work = len(rows) * anchors.coordinates.numel()
-        key = state["anchors_key"] if cache and work >= _WORTH_REMEMBERING else None
-        components = (
-            _remembered(projection, rows, anchors, key) if key else projection(rows, anchors)
-        )
-        return scaled(components, state["scales"])
-
-    return project
-
-
-def _restore(state: dict[str, Any], device: torch.device) -> tuple[Projection, Points]:
-    origin, coefficients, offset, *anchors = (
-        to_tensor(state[name], device)
-        for name in ("origin", "coefficients", "offset", "anchors", "squared_norms")
-    )
-    ruler = Ruler(origin, state["unit"], state["refine"])
-    kernel = Gaussian(state["gamma"], state["minus_one"])
-    return Projection(ruler, kernel, coefficients, offset), Points(*anchors)
+def project(state: dict[str, Any], cache: bool, block: dict[str, Any]) -> np.ndarray:
+    """Return the components of a block of one layer's activations."""
+    (rows,) = map(as_rows, block.values())
+    device = getattr(rows, "device", memory.CPU)
+    kernel, anchors = from_state(state, device)
+    coefficients, offset = (to_tensor(state[name], device) for name in ("coefficients", "offset"))
+    work = len(rows) * anchors.coordinates.nbytes // 4
+    if cache and state["anchors_key"] and work >= _WORTH_REMEMBERING:
+        projection = Projection(kernel, coefficients, offset)
+        components = _remembered(projection, rows, anchors, state["anchors_key"])
+    else:
+        components = kernel.expand(rows, anchors, coefficients).sub_(offset)
+    return scaled(components, state["scales"])
 
 
-def _remembered(
-    projection: Projection, rows: Tensor, anchors: Points, anchors_key: bytes
-) -> Tensor:
+def _remembered(projection: Projection, rows: Rows, anchors: Points, anchors_key: bytes) -> Tensor:
     """Project rows that a search will ask for again, at another σ or d."""
-    ruler, dtype = projection.ruler, projection.coefficients.dtype
-    pair = _cache.fingerprint(anchors_key, ruler, rows, rows.device, dtype)
+    kernel, coefficients, offset = projection
+    content = rows if isinstance(rows, Tensor) else as_array(rows)
+    dtype, device = offset.dtype, offset.device
+    pair = _cache.subkey(anchors_key, kernel.name, kernel.scaler, content, device, dtype)
+
+    def pairwise() -> Tensor:
+        return pairwise_matrix(
+            kernel.pairwise, kernel.scaler.center_and_scale(rows), anchors, dtype
+        )
 
     def compute() -> Tensor:
-        if not _cache.fits_each_fold(len(rows) * anchors.count * dtype.itemsize, rows.device):
-            return projection(rows, anchors)
-        distances = _cache.remember(
-            pair, lambda: distance_matrix(ruler, ruler.place(rows), anchors, dtype)
-        )
-        return projection.of_distances(distances)
+        if _cache.fits_each_fold(len(rows) * len(anchors) * dtype.itemsize, device):
+            return projection.of_pairwise(_cache.remember(pair, pairwise))
+        return kernel.expand(rows, anchors, coefficients).sub_(offset)
 
-    return _cache.remember(_cache.fingerprint(pair, projection), compute)
+    key = _cache.subkey(pair, kernel.gamma, kernel.minus_one, coefficients, offset)
+    return _cache.remember(key, compute)

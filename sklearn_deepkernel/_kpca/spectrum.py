@@ -6,16 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.distances import Points, Ruler
-from .._kernels.gaussian import Gaussian, kernel_tiles
+from .._kernels.distances import Points
+from .._kernels.kernels import Kernel
 from .._utils.products import inner
-
-
-class Width(NamedTuple):
-    """A kernel to decompose. Given centred labels, its spectrum gets a `Summary`."""
-
-    sigma: float
-    labels: Tensor | None = None
 
 
 class Projection(NamedTuple):
@@ -24,38 +17,30 @@ class Projection(NamedTuple):
     The anchors are the training rows, or Nyström's landmarks.
     """
 
-    ruler: Ruler
-    kernel: Gaussian
+    kernel: Kernel
     coefficients: Tensor
     """Shape (components, anchors)."""
     offset: Tensor
 
-    def __call__(self, rows: Tensor, anchors: Points) -> Tensor:
-        points, dtype = self.ruler.place(rows), self.coefficients.dtype
-        out = (-self.offset).repeat(len(rows), 1)
-        for i, j, tile in kernel_tiles(self.kernel, self.ruler, points, anchors, dtype):
-            out[i] += inner(tile, self.coefficients[:, j])
-        return out
-
-    def of_distances(self, squared_distances: Tensor) -> Tensor:
-        """Project rows whose squared distances to the anchors are known."""
-        parts = squared_distances.split(max(1, 2**20 // squared_distances.shape[1]))
+    def of_pairwise(self, pairwise: Tensor) -> Tensor:
+        """Project rows whose `Kernel.pairwise` with the anchors is known."""
+        parts = pairwise.split(max(1, 2**20 // pairwise.shape[1]))
         return torch.cat([inner(self.kernel(x), self.coefficients, -self.offset) for x in parts])
 
 
-class Summary(NamedTuple):
+class KernelStatistics(NamedTuple):
     """Figures of the whole centred kernel matrix, rather than of its leading eigenvectors."""
 
-    alignment: float
-    effective_rank: float
+    alignment: float = 0.0
+    effective_rank: float = 0.0
 
     @classmethod
-    def of(cls, trace: float, squared_norm: float, label_energy: float, Y: Tensor) -> "Summary":
+    def of(cls, trace: float, squared_norm: float, energy: float, Y: Tensor) -> "KernelStatistics":
         """Combine tr K, |K|² and tr YᵀKY, for centred K and Y."""
         if squared_norm <= 0 or trace <= 0:  # All rows are equal.
-            return cls(0.0, 0.0)
+            return cls()
         label_norm = float(torch.linalg.matrix_norm(inner(Y.T, Y.T).double()))
-        return cls(label_energy / (math.sqrt(squared_norm) * label_norm), trace**2 / squared_norm)
+        return cls(energy / (math.sqrt(squared_norm) * label_norm), trace**2 / squared_norm)
 
 
 class Spectrum(NamedTuple):
@@ -69,7 +54,7 @@ class Spectrum(NamedTuple):
     """Nyström's landmarks; None if the solver was exact."""
     errors: Tensor | None = None
     """Nyström's estimate of |Ku - λu| / λ for each component."""
-    summary: Summary | None = None
+    statistics: KernelStatistics | None = None
 
     @property
     def solver(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import torch
 from sklearn import get_config
+from sklearn.utils import gen_batches
 
 CPU = torch.device("cpu")
 _MIB = 2**20
@@ -26,7 +27,7 @@ def block_rows(row_bytes: int) -> int:
 
 def blocks(n_rows: int, size: int) -> Iterator[slice]:
     """Cut the rows into consecutive slices of at most `size`."""
-    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+    return gen_batches(n_rows, size) if n_rows else iter(())
 
 
 def budget(device: torch.device = CPU) -> int:

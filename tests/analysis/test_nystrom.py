@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from sklearn import config_context
 from sklearn.datasets import make_classification
@@ -9,7 +10,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.preprocessing import KernelCenterer
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
-from sklearn_deepkernel._kpca import decomposition
+from sklearn_deepkernel._kpca import decomposition, nystrom
+from sklearn_deepkernel._kpca.spectrum import Projection, Spectrum
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +30,22 @@ def test_the_published_error_is_the_true_residual(data, center):
     exact = LayerKernelPCA(n_components=30, center=center).fit(X)
     assert (kpca.solver_, exact.solver_, exact.approximation_error_) == ("nystrom", "exact", 0)
     assert 0.7 * residual < kpca.approximation_error_ < 0.05
-    assert_allclose(kpca.eigenvalues_, exact.eigenvalues_, rtol=kpca.approximation_error_)
+    assert_allclose(kpca.eigenvalues_, exact.eigenvalues_, rtol=0.01)
     assert_allclose(U.T @ U, np.eye(30), atol=1e-3)
     assert_allclose(kpca.transform(X) / np.sqrt(len(X)), U, atol=1e-4)
+
+
+def test_a_correction_that_changes_the_order_takes_the_vectors_along():
+    vectors = torch.tensor([[0.5, 0.5], [0.5, -0.5], [-0.5, 0.5], [-0.5, -0.5]])
+    true_values, estimates = torch.tensor([2.0, 2.5]), torch.tensor([2.0, 1.9])
+    projection = Projection(None, torch.eye(2), torch.tensor([7.0, 8.0]))
+    spectrum = Spectrum(estimates, vectors.clone(), projection, errors=torch.tensor([0.01, 0.02]))
+    found = nystrom._corrected(spectrum, vectors * true_values, torch.arange(4), center=True)
+    assert_allclose(found.values, [2.5, 2.0])
+    assert_allclose(found.vectors, vectors.flip(1))
+    assert_allclose(found.projection.coefficients, [[0, 1], [1, 0]])
+    assert_allclose(found.projection.offset, [8, 7])
+    assert_allclose(found.errors, [0.02, 0.01])
 
 
 def test_curves_are_close_to_the_exact_ones_and_say_that_they_are_approximate(data):

@@ -116,11 +116,11 @@ def test_fit_transform_and_pickling_agree_with_transform(make, problem):
     )
 )
 def test_any_array_gives_a_finite_result_or_a_clear_error(make, X):
-    try:
-        out = make().fit(X, np.arange(len(X)) % 2).transform(X)
-    except ValueError as error:
-        causes = ("NaN", "infinity", "sample", "feature", "rows", "too large")
-        assert any(cause in str(error) for cause in causes), error  # noqa: PT017
+    y, (n, width) = np.arange(len(X)) % 2, X.shape
+    if n < 2 or width == 0 or not np.isfinite(X).all():
+        with pytest.raises(ValueError, match=r"NaN|infinity|[01] sample|0 feature"):
+            make().fit(X, y)
     else:
+        out = make().fit(X, y).transform(X)
         assert len(out) == len(X)
         assert np.isfinite(out).all()

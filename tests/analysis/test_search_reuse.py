@@ -29,10 +29,10 @@ def scores(X, y, dims, **parameters):
 
 
 def test_a_search_takes_distances_once_a_fold_and_few_decompositions(digits):
-    with spy(decomposition, "distance_matrix") as distances, spy(exact, "exact_spectra") as solves:
+    with spy(decomposition, "pairwise_matrix") as distances, spy(exact, "exact_spectra") as solves:
         rising = scores(*digits, [5, 10, 20, 40])
     assert distances.call_count == 3
-    assert solves.call_count <= 2 * 3 * 2
+    assert solves.call_count == 3 * 2
     clear_cache()
     assert_allclose(scores(*digits, [40, 20, 10, 5])[::-1], rising)
     assert_allclose(scores(*digits, [5, 40], cache=False), rising[[0, -1]])

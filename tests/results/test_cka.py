@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, TensorDataset
 
-from sklearn_deepkernel import KernelRelevantDimension, layer_cka
+from sklearn_deepkernel import layer_cka
 
 KERNELS = pytest.mark.parametrize("kernel", ["rbf", "linear"])
 
@@ -142,14 +142,6 @@ class Counting(nn.Tanh):
     def forward(self, X):
         Counting.rows_seen += len(X)
         return super().forward(X)
-
-
-def test_layers_that_an_analysis_read_are_not_computed_again():
-    network, X = nn.Sequential(nn.Linear(5, 4), Counting()).double(), rows(300)
-    KernelRelevantDimension(network, n_components=2).fit(X, X[:, 0] > 0)
-    Counting.rows_seen = 0
-    layer_cka(network, X)
-    assert Counting.rows_seen < 30
 
 
 @pytest.mark.parametrize(
