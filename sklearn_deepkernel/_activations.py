@@ -1,5 +1,6 @@
 """A network's layers: their names, and their plain activations."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,13 +9,13 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from torch import Tensor
 
 from ._base import NetworkEstimator
-from ._inputs.sources import open_source
 from ._layers.extractor import LayerExtractor, check_one_layer
 from ._layers.names import name_sites
 from ._layers.plans import input_tensor
 from ._layers.probe import ShapeProbe
 from ._models.copies import eval_copy
-from ._models.unwrapping import preprocess, unwrap
+from ._models.steps import first_source
+from ._models.unwrapping import unwrap
 from ._utils.arrays import to_numpy
 from ._utils.modes import default_modes
 
@@ -181,10 +182,12 @@ def list_layers(network: Any, X: Any) -> dict[str, tuple[int, ...]]:
     {'input': (4,), '0': (8,), '1': (8,), '2': (3,), 'output': (3,)}
     """
     if network is None:
-        return {"input": tuple(input_tensor(open_source(X).sample()).shape[1:])}
-    transformers, module = unwrap(network)
-    sample = open_source(preprocess(transformers, X), module).sample()
-    probe = ShapeProbe(eval_copy(module), sample)
+        return {"input": tuple(input_tensor(first_source(X, None, None, [])[0].sample()).shape[1:])}
+    transformers, module = unwrap(network, X)
+    module = eval_copy(module)
+    source, _ = first_source(X, None, module, copy.deepcopy(transformers))
+    sample = source.sample()
+    probe = ShapeProbe(source.bind(module), sample)
     layers = {}
     origins = set()
     for name, site in name_sites(probe.trace).items():

@@ -14,7 +14,7 @@ from ._layers.extractor import LayerExtractor
 from ._migrations import FORMAT, migrate
 from ._models.copies import eval_copy, sharing_equal_weights
 from ._models.templates import clone_template
-from ._models.unwrapping import ends_in_skorch_net, portable, split_network
+from ._models.unwrapping import ends_in_skorch_net, portable, split_network, takes_raw_rows
 
 _READING = ("pooling", "batch_size", "dtype", "device", "cache", "train_network", "random_state")
 
@@ -126,9 +126,8 @@ class NetworkEstimator(VersionedEstimator):
 
     def _validate(self, X: Any, *, reset: bool) -> Any:
         """Check X, and note or compare its features."""
-        return validate(
-            self, X, reset=reset, plain=(self.network if reset else self.module_) is None
-        )
+        plain = (self.network if reset else self.module_) is None
+        return validate(self, X, reset=reset, plain=plain, raw=takes_raw_rows(self.network))
 
 
 def _is_set(flag: Any) -> bool:

@@ -4,51 +4,67 @@ import copy
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
 import skorch.dataset
 import torch
-from torch import nn
+from sklearn.utils import _safe_indexing
+from torch import Tensor, nn
 from torch.utils import data
 
 from .._utils.randomness import Draws, OwnRandomness
-from .tables import NO_ROWS, Batch, Labels, Table, collate, is_dict, split_labels, to_table
+from .chunks import Chunked, Prepared
+from .objects import collates_objects, feed_objects, positions_of
+from .tables import (
+    NO_ROWS,
+    Batch,
+    Labels,
+    Table,
+    by_position,
+    collate,
+    is_dict,
+    is_object,
+    is_ragged,
+    rows_of,
+    split_entries,
+    split_labels,
+    table_of,
+    to_table,
+)
 
 # Items that are fetched from a Dataset before the size of a batch is known.
 _FIRST_ITEMS = 2
 
+Source = Table | Chunked
 
-class Stream:
+
+class Stream(Chunked):
     """The rows of a Dataset or DataLoader, read once and together with their labels."""
 
     def __init__(self, X: Any, pad_id: int) -> None:
+        super().__init__()
         self.n_rows = count_rows(X)
         self._X, self._pad_id = X, pad_id
-        self._size = _FIRST_ITEMS
-        self._fingerprints: list[np.ndarray] = []
-        self._tables = self._fetch()
-        first = next(self._tables, None)
-        if first is None:
+        self._size, self._of_objects = _FIRST_ITEMS, False
+        self._held: list[Table] = []
+        self._coming = self._fetch()
+        if next(self.peek(), None) is None:
             raise ValueError(NO_ROWS)
-        self._first = first
 
-    def sample(self) -> Batch:
-        """Return two rows to try a network on."""
-        return self._first.sample()
+    def peek(self) -> Iterator[Table]:
+        yield from list(self._held)
+        for table in self._coming:
+            self._held.append(table)
+            yield table
 
-    def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
-        """Yield all rows, in batches no larger than `size` or than the loader's own."""
+    def tables(self, size: int) -> Iterator[Table]:
         self._size = size
-        labelled = not _has_placeholder_labels(self._X)
-        for table in itertools.chain([self._first], self._tables):
-            self._fingerprints.append(table.fingerprints())
-            for batch, labels in table.batches(size):
-                yield batch, labels if labelled else None
+        return itertools.chain(self._held, self._coming)
 
-    def fingerprints(self) -> np.ndarray:
-        """Return a number for each row that has been read, which is equal for equal rows."""
-        return np.concatenate(self._fingerprints)
+    def bind(self, module: nn.Module) -> nn.Module:
+        return feed_objects(module, self._X) if self._of_objects else module
 
     def _fetch(self) -> Iterator[Table]:
         """Yield the tables. What shuffling or augmentation draws comes from a fixed seed."""
@@ -59,17 +75,17 @@ class Stream:
             X.generator = torch.Generator().manual_seed(0)
 
         def first_rows() -> Batch:
-            return next(self._convert(X)).take(slice(None))
+            return next(self._read(X)).take(slice(None))
 
         with OwnRandomness(names=(), generators=generators).active():
-            draws, tables = Draws(), self._convert(X)
+            draws, tables = Draws(), self._read(X)
             table = next(tables, None)
             names = draws.found(first_rows if repeatable and table else None)
         randomness = OwnRandomness(names=names, generators=generators)
         if repeatable and (names or generators):
             if X is not self._X:
                 X.generator.manual_seed(0)
-            tables = self._convert(X)
+            tables = self._read(X)
             with randomness.active():
                 table = next(tables, None)
         while table is not None:
@@ -77,17 +93,28 @@ class Stream:
             with randomness.active():
                 table = next(tables, None)
 
-    def _convert(self, X: Any) -> Iterator[Table]:
-        if isinstance(X, data.DataLoader):
-            for batch in X:
-                yield to_table(*split_labels(batch), self._pad_id)
-            return
-        items = iter(X) if isinstance(X, data.IterableDataset) else (X[i] for i in range(len(X)))
-        while chunk := list(itertools.islice(items, self._size)):
-            yield collate(chunk, self._pad_id)
+    def _read(self, X: Any) -> Iterator[Table]:
+        labelled = not _has_placeholder_labels(X)
+        for inputs, labels in self._chunks(X):
+            if is_object(inputs):
+                raise ValueError(
+                    f"X yields batches of type {type(inputs).__name__}, whose rows cannot be taken "
+                    "apart to find each layer's rows. Give the DataLoader a dataset of single "
+                    "samples, a batch_size, and a collate_fn that joins them."
+                )
+            yield from _at_hand(inputs, labels if labelled else None, self._pad_id).tables(1)
 
-
-Source = Table | Stream
+    def _chunks(self, X: Any) -> Iterator[tuple[Any, Any]]:
+        if collates_objects(X):
+            self._of_objects = True
+            yield from positions_of(X)
+        elif isinstance(X, data.DataLoader):
+            yield from map(split_labels, X)
+        else:
+            iterable = isinstance(X, data.IterableDataset)
+            items = iter(X) if iterable else (X[i] for i in range(len(X)))
+            while chunk := list(itertools.islice(items, self._size)):
+                yield collate(chunk)
 
 
 def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = True) -> Source:
@@ -100,12 +127,45 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
     if type(X) is data.TensorDataset:
         return to_table(*split_labels(X.tensors))
     if isinstance(X, list) and _holds_items(X):
-        return collate(X, pad_id)
+        return _at_hand(*collate(X), pad_id)
     if isinstance(X, data.Dataset | data.DataLoader) or _holds_items(X):
         return Stream(X, pad_id)
     if module is not None and hasattr(X, "columns") and _takes_columns(module, X.columns):
         return to_table({name: np.asarray(X[name])[:, None] for name in X.columns})
-    return to_table(X, pad_id=pad_id)
+    return _at_hand(by_position(X) if is_tuple_of_inputs(X) else X, None, pad_id)
+
+
+def _at_hand(inputs: Any, labels: Any, pad_id: int) -> Source:
+    """Wrap rows that are in memory: as one table, or one by one if they differ in shape."""
+    entries, labels, aside = split_entries(inputs, labels, pad_id)
+    if not any(map(is_ragged, entries.values())):
+        return table_of(entries, labels, aside)
+    lengths = {name or "X": len(value) for name, value in entries.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"X must hold inputs with one row for each sample; got lengths {lengths}.")
+    return Prepared(max(lengths.values()), partial(rows_of, entries, labels, aside))
+
+
+def is_tuple_of_inputs(X: Any) -> bool:
+    """Tell several arrays with the same rows. As in skorch, a tuple is not a list of rows."""
+    if not (isinstance(X, tuple) and all(getattr(part, "shape", ()) for part in X)):
+        return False
+    return len({part.shape[0] for part in X}) == 1
+
+
+def take_rows(X: Any, rows: np.ndarray | None) -> Any:
+    """Return some rows of X or y in the type that they came in, or all for None."""
+    if rows is None or X is None:
+        return X
+    if isinstance(X, Table):
+        return Table(take_rows(X.columns, rows), None, take_rows(X.aside, rows))
+    if hasattr(X, "tocsr"):
+        return X.tocsr()[rows]
+    if isinstance(X, Mapping):
+        return {name: take_rows(value, rows) for name, value in X.items()}
+    if is_tuple_of_inputs(X):
+        return tuple(take_rows(part, rows) for part in X)
+    return X[rows] if isinstance(X, Tensor) else _safe_indexing(X, rows)
 
 
 def check_fixed_order(X: Any) -> None:
@@ -133,7 +193,7 @@ def check_distinct_rows(X: Any) -> None:
 def is_array_like(X: Any) -> bool:
     """Tell arrays, data frames, sparse matrices and lists of rows from dicts and datasets."""
     batched = isinstance(X, Table | data.Dataset | data.DataLoader)
-    return not (batched or is_dict(X) or _holds_items(X))
+    return not (batched or is_dict(X) or is_tuple_of_inputs(X) or _holds_items(X))
 
 
 def count_rows(X: Any) -> int | None:
@@ -142,6 +202,8 @@ def count_rows(X: Any) -> int | None:
         return X.n_rows
     if is_dict(X):
         return next((count_rows(value) for value in X.values() if value is not None), 0)
+    if is_tuple_of_inputs(X):
+        return X[0].shape[0]
     if isinstance(X, data.DataLoader):
         if X.batch_size is None or not isinstance(X.sampler, Sized):
             return None
@@ -166,9 +228,11 @@ def gather(source: Source) -> Table:
 
 
 def join_labels(parts: Any) -> Labels:
-    """Concatenate the labels of consecutive batches, if all have labels of one shape."""
-    if any(part is None or part.shape[1:] != parts[0].shape[1:] for part in parts):
+    """Concatenate the labels of consecutive batches, if all have labels."""
+    if any(part is None for part in parts):
         return None
+    if len({part.shape[1:] for part in parts}) > 1:  # Labels of tokens, in rows of many lengths.
+        return np.fromiter(itertools.chain.from_iterable(parts), object)
     return np.concatenate(parts)
 
 
@@ -182,7 +246,8 @@ def _holds_items(X: Any) -> bool:
     if not (isinstance(item, tuple) and len(item) == 2):
         return isinstance(item, Mapping)
     inputs, _ = item
-    return isinstance(inputs, Mapping) or bool(getattr(inputs, "shape", ()))
+    parts = inputs if isinstance(inputs, tuple) and inputs else [inputs]
+    return isinstance(inputs, Mapping) or bool(getattr(parts[0], "shape", ()))
 
 
 def _takes_columns(module: nn.Module, columns: Any) -> bool:

@@ -1,12 +1,15 @@
 """Rows that are at hand: arrays, data frames, sparse matrices, and dicts of those."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from .._cache import row_fingerprints
 from .._utils.arrays import to_numpy, to_tensor
@@ -18,14 +21,35 @@ Labels = np.ndarray | None
 
 PLAIN = ""
 """The name of the only input, where X is not a dict."""
+RESERVED = ":"
+"""What the names of the entries below start with. None of them is a feature."""
+WORDS = ":words"
+"""Where rows are lists of words: true at the token that stands for each word."""
+N_WORDS = ":n_words"
+"""The number of words in a row, which exceeds those marked if the row was cut."""
+ITEMS = ":items"
+"""The positions of a loader's items, where its batches are objects."""
+BLANK = ":blank:"
+"""Starts the name of a constant that the module gets in place of a target or a weight."""
 NO_ROWS = "X has 0 samples; at least 1 is needed."
-_LABEL_KEYS = ("labels", "label")
+LABEL_KEYS = ("labels", "label")
+_RAW = (
+    "Text, images and file paths need a step that makes numbers of them: give a Hugging Face "
+    "name as the network, or make_pipeline(step, module) with a tokenizer or a transformer."
+)
 
 
 class Table:
-    """Inputs with the same number of rows, which can be read in any order and many times."""
+    """Inputs with the same number of rows, which can be read in any order and many times.
 
-    def __init__(self, columns: dict[str, Any], labels: Labels = None) -> None:
+    `aside` has the entries of X that were taken for labels by their names.
+    """
+
+    exact = True
+
+    def __init__(
+        self, columns: dict[str, Any], labels: Labels = None, aside: dict[str, Any] | None = None
+    ) -> None:
         lengths = {name or "X": column.shape[0] for name, column in columns.items()}
         if labels is not None:
             lengths["the labels"] = len(labels)
@@ -33,7 +57,7 @@ class Table:
             raise ValueError(
                 f"X must hold numeric inputs with one row for each sample; got lengths {lengths}."
             )
-        self.columns, self.labels = columns, labels
+        self.columns, self.labels, self.aside = columns, labels, aside or {}
         self.n_rows: int = next(iter(lengths.values()))
         if self.n_rows == 0:
             raise ValueError(NO_ROWS)
@@ -59,10 +83,47 @@ class Table:
         """Return a number for each row, which is equal for equal rows."""
         return row_fingerprints(list(self.columns.values()))
 
+    def content(self) -> Any:
+        """Return what determines the rows, for a cache key."""
+        return self.columns
+
     def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
         """Yield all rows in order, with their labels if X carries any."""
         for rows in blocks(self.n_rows, size):
             yield self.take(rows), None if self.labels is None else self.labels[rows]
+
+    def tables(self, size: int) -> Iterator["Table"]:
+        """Yield the one table, where other sources have many."""
+        yield self
+
+    def peek(self) -> Iterator["Table"]:
+        """Yield the first table, which is all there is."""
+        yield self
+
+    def converted(self, convert: Callable[["Table"], "Table"]) -> "Table":
+        """Return what a function makes of the table."""
+        return convert(self)
+
+    def bind(self, module: nn.Module) -> nn.Module:
+        """Return the module, which takes a table's batches as they are."""
+        return module
+
+
+def is_positional(name: str) -> bool:
+    """Tell the name that a part of a tuple of arrays is given."""
+    return bool(re.fullmatch(r"\[\d+\]", name))
+
+
+def by_position(parts: Sequence[Any]) -> dict[str, Any]:
+    """Name the parts of a tuple of arrays."""
+    return {f"[{index}]": part for index, part in enumerate(parts)}
+
+
+def is_object(inputs: Any) -> bool:
+    """Tell a batch such as a graph, which has no rows that could be picked."""
+    known = Tensor | np.ndarray | Mapping | list | tuple
+    array_like = hasattr(inputs, "__array__") or scipy.sparse.issparse(inputs)
+    return isinstance(inputs, PackedSequence) or not (isinstance(inputs, known) or array_like)
 
 
 def is_dict(X: Any) -> bool:
@@ -72,39 +133,87 @@ def is_dict(X: Any) -> bool:
 
 def to_table(inputs: Any, labels: Any = None, pad_id: int = 0) -> Table:
     """Convert an array-like, or a dict of them, which may hold the labels too."""
+    entries, labels, aside = split_entries(inputs, labels, pad_id)
+    return table_of(entries, labels, aside)
+
+
+def split_entries(
+    inputs: Any, labels: Any, pad_id: int
+) -> tuple[dict[str, Any], Labels, dict[str, Any]]:
+    """Return the inputs by name, the labels, and the entries that are named like labels."""
     if not is_dict(inputs):
-        columns = {PLAIN: _to_numbers(inputs, "X")}
-    else:
-        entries = {str(name): value for name, value in inputs.items() if not _is_text(value)}
-        for key in _LABEL_KEYS:
-            entries.pop(key, None)
-            labels = inputs.get(key) if labels is None else labels
-        if "attention_mask" in entries:
-            entries = _padded(entries, pad_id)
-        columns = {name: _to_numbers(value, f"X[{name!r}]") for name, value in entries.items()}
-    return Table(columns, None if labels is None else _to_labels(labels))
+        return {PLAIN: inputs}, _to_labels(labels), {}
+    entries = {str(name): value for name, value in inputs.items() if not _is_text(value)}
+    aside = {}
+    for key in LABEL_KEYS:
+        labels = inputs.get(key) if labels is None else labels
+        if key in entries:
+            with suppress(ValueError, TypeError):  # Boxes, say, which no batch could hold.
+                aside[key] = _to_numbers(entries.pop(key), key)
+    return _padded(entries, pad_id), _to_labels(labels), aside
 
 
-def collate(items: Sequence[Any], pad_id: int = 0) -> Table:
-    """Stack a dataset's items, which are inputs or (inputs, label) pairs."""
+def table_of(entries: dict[str, Any], labels: Labels, aside: dict[str, Any]) -> Table:
+    """Convert each input to numbers."""
+    columns = {n: _to_numbers(v, f"X[{n!r}]" if n else "X") for n, v in entries.items()}
+    return Table(columns, labels, aside)
+
+
+def is_ragged(value: Any) -> bool:
+    """Tell a list or column of arrays that differ in shape."""
+    value = as_list(value)
+    if not isinstance(value, list | tuple) or not value or np.isscalar(value[0]):
+        return False
+    try:
+        return len({row.shape if hasattr(row, "shape") else _shape(row) for row in value}) > 1
+    except ValueError:
+        return False
+
+
+def _shape(row: Any) -> tuple[int, ...]:
+    return (len(row), *np.shape(row[:1])[1:]) if isinstance(row, list | tuple) else ()
+
+
+def rows_of(
+    entries: dict[str, Any], labels: Labels, aside: dict[str, Any], positions: Iterable[int]
+) -> Iterator[Table]:
+    """Yield a table for each of these rows, where they differ in shape. None is padded."""
+    entries = {name: as_list(value) for name, value in entries.items()}
+    for row in positions:
+        one = slice(row, row + 1)
+        table = table_of(
+            {name: value[one] for name, value in entries.items()},
+            None if labels is None else labels[one],
+            {name: value[one] for name, value in aside.items()},
+        )
+        if any(0 in column.shape for column in table.columns.values()):
+            raise ValueError(f"Row {row} of X is empty.")
+        yield table
+
+
+def collate(items: Sequence[Any]) -> tuple[Any, Any]:
+    """Turn a dataset's items, which are inputs or (inputs, label) pairs, into inputs and labels."""
     inputs, labels = zip(*map(split_labels, items), strict=True)
     stacked: Any = list(inputs)
     if isinstance(inputs[0], Mapping):
         stacked = {name: [row[name] for row in inputs] for name in inputs[0]}
-    return to_table(stacked, None if labels[0] is None else list(labels), pad_id)
+    return stacked, None if labels[0] is None else list(labels)
 
 
 def split_labels(item: Any) -> tuple[Any, Any]:
     """Split what a Dataset or DataLoader yields into its inputs and its labels, if any."""
-    if not isinstance(item, tuple | list) or all(np.isscalar(part) for part in item):
+    plain = not isinstance(item, tuple | list) or isinstance(item, PackedSequence)
+    if plain or all(np.isscalar(part) for part in item):
         return item, None
-    several = isinstance(item[0], tuple | list) and any(map(torch.is_tensor, item[0]))
-    if len(item) > 2 or several:
+    if len(item) > 2:
         raise ValueError(
             "X yields several inputs by position, so their roles are unknown. Yield inputs or "
-            "(inputs, label), where several inputs are a dict named like forward's arguments."
+            "(inputs, label), where several inputs are a tuple or a dict."
         )
-    return item[0], item[1] if len(item) == 2 else None
+    inputs = item[0]
+    if type(inputs) in (tuple, list) and any(getattr(part, "shape", ()) for part in inputs):
+        inputs = by_position(inputs)
+    return inputs, item[1] if len(item) == 2 else None
 
 
 def _is_text(value: Any) -> bool:
@@ -116,7 +225,7 @@ def _is_text(value: Any) -> bool:
 
 def _padded(entries: dict[str, Any], pad_id: int) -> dict[str, Any]:
     """Pad the output of a tokenizer that was called without padding."""
-    mask = entries["attention_mask"]
+    mask = entries.get("attention_mask")
     if not isinstance(mask, list) or not mask or np.isscalar(mask[0]):
         return entries
     lengths = [len(row) for row in mask]
@@ -143,18 +252,30 @@ def _to_numbers(value: Any, name: str) -> Any:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name} must hold numbers, in rows of one shape. Encode text and categories, pad "
-            f"sequences and resize images first. ({error})"
+            f"{name} must hold numbers, in rows of one shape. {_RAW} ({error})"
         ) from error
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
             f"{name} must be an array of real numbers with one row for each sample; got dtype "
-            f"{array.dtype} and shape {array.shape}. Text goes through a tokenizer first."
+            f"{array.dtype} and shape {array.shape}. {_RAW}"
         )
     return array
 
 
+def as_list(value: Any) -> Any:
+    """Unpack a column whose cells hold arrays, as a data frame keeps embeddings."""
+    if isinstance(value, Tensor) or getattr(value, "shape", (0, 0))[1:] not in ((), (1,)):
+        return value
+    cells = np.asarray(value)
+    return (
+        list(cells.ravel())
+        if cells.dtype == object and cells.size and np.ndim(cells.flat[0])
+        else value
+    )
+
+
 def _to_array(value: Any) -> np.ndarray:
+    value = as_list(value)
     if isinstance(value, Tensor):
         return to_numpy(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
@@ -166,6 +287,11 @@ def _to_array(value: Any) -> np.ndarray:
 
 def _to_labels(value: Any) -> Labels:
     """Return the labels, or None for ones that no estimator can use, such as boxes or masks."""
+    if value is None:
+        return None
+    if is_ragged(value):  # A list of labels for each row's tokens.
+        rows = [_to_array(row) for row in value]
+        return np.fromiter(rows, object) if all(row.ndim == 1 for row in rows) else None
     try:
         labels = _to_array(value)
     except ValueError:

@@ -7,16 +7,21 @@ from torch import Tensor
 
 from .._utils.arrays import to_numpy
 from .sources import is_array_like
-from .tables import PLAIN, Table, to_table
+from .tables import PLAIN, Table, as_list, to_table
 
 
 class Validated(Table):
     """One array that is known to be finite."""
 
 
-def validate(estimator: Any, X: Any, *, reset: bool, plain: bool) -> Any:
-    """Check X, and note or compare its features. `plain` says that no network will take it."""
-    if not is_array_like(X):
+def validate(estimator: Any, X: Any, *, reset: bool, plain: bool, raw: bool = False) -> Any:
+    """Check X, and note or compare its features.
+
+    `plain` says that no network will take it. `raw` rows, such as strings, have no features but
+    the columns of a data frame, and may come in a frame at one time and in a list at another.
+    """
+    named = hasattr(X, "columns") and (reset or hasattr(estimator, "feature_names_in_"))
+    if not is_array_like(X) or (raw and not named):
         if reset:
             vars(estimator).pop("n_features_in_", None)
             vars(estimator).pop("feature_names_in_", None)
@@ -31,6 +36,7 @@ def validate(estimator: Any, X: Any, *, reset: bool, plain: bool) -> Any:
 
 def validated(estimator: Any, X: Any, *, reset: bool) -> Table:
     """Check X as scikit-learn does, with its messages."""
+    X = as_list(X)
     if isinstance(X, Tensor) or (isinstance(X, list | tuple) and X and isinstance(X[0], Tensor)):
         X = to_table(X).columns[PLAIN]
         X = to_numpy(X) if isinstance(X, Tensor) else X

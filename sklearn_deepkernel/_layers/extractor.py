@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import _cache
-from .._inputs.sources import Source, count_rows, gather, is_array_like, join_labels, open_source
-from .._inputs.tables import Batch, Labels, Table
+from .._inputs.sources import Source, count_rows, join_labels, take_rows
+from .._inputs.tables import Batch, Labels
 from .._models.copies import Replicas, eval_copy, replica
 from .._models.feeding import device_of
-from .._models.templates import DryRun, check_template, take_rows, train
-from .._models.unwrapping import preprocess, split_network, unwrap
+from .._models.steps import first_source, later_source
+from .._models.templates import DryRun, at_hand, check_template, train
+from .._models.unwrapping import unwrap
 from .._utils import memory
 from .._utils.arrays import to_numpy
 from .._utils.checks import check_count, check_flag, resolve_device, resolve_dtype
@@ -73,14 +74,16 @@ class LayerExtractor:
 
     module: nn.Module | None = None
     transformers: list[Any] = field(default_factory=list)
+    roles: dict[str, Any] = field(default_factory=dict)
+    """What `fit` took the parts of X to be."""
     plan: Plan = field(default_factory=dict)  # type: ignore[assignment]
     widths: dict[str, int] = field(default_factory=dict)
     replicas: Replicas = field(default_factory=Replicas)
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Settle how the layers are read. Only a template uses y, or more than two rows."""
-        source, _ = self._fit(X, y, None, any_order=y is None)
-        with self._reader() as reader:
+        source, _ = self._fit(X, y, None, groups, any_order=y is None)
+        with self._reader(source) as reader:
             sample = reader.read(source.sample())
         self.widths = {name: rows.shape[1] for name, rows in sample.items()}
         return self
@@ -91,15 +94,16 @@ class LayerExtractor:
         y: Any = None,
         *,
         split: tuple[np.ndarray, np.ndarray] | None = None,
+        groups: Any = None,
         in_order: bool = False,
         fingerprints: bool = False,
     ) -> Reading:
         """Fit, and read all the layers in one pass.
 
-        `split` has the rows that train a template, and those that are read. `in_order` refuses
-        a loader that shuffles.
+        `split` has the rows that train a template, and those that are read. `groups` are for the
+        template's own split. `in_order` refuses a loader that shuffles.
         """
-        source, y = self._fit(X, y, split, any_order=y is None and not in_order)
+        source, y = self._fit(X, y, split, groups, any_order=y is None and not in_order)
         reading = self._read(source, y, fingerprints)
         self.widths = {name: rows.shape[1] for name, rows in reading.activations.items()}
         return reading
@@ -116,7 +120,7 @@ class LayerExtractor:
         source = self._open(X, any_order=any_order)
         matrix = self._as_matrix(source, None)
         if matrix is None:
-            with self._reader() as reader:
+            with self._reader(source) as reader:
                 yield from self._pass(reader, source).blocks(self.widths)
         elif isinstance(matrix, Tensor):
             for rows in matrix.split(memory.block_rows(matrix[0].nbytes)):
@@ -151,10 +155,7 @@ class LayerExtractor:
 
     def at_hand(self, X: Any, y: Any) -> tuple[Any, Any]:
         """Return X so that its rows can be taken by position, as a template needs, with its y."""
-        if is_array_like(X) or split_network(self.network)[0]:
-            return X, y
-        table = gather(open_source(X, any_order=y is None))
-        return table, table.labels if y is None else y
+        return at_hand(self.network, X, y)
 
     def to_state(self) -> dict[str, Any]:
         """Return what reading new rows needs, as plain data. The estimator stores the module."""
@@ -173,7 +174,13 @@ class LayerExtractor:
         return asked if self.module is None else device_of(self.module, asked)
 
     def _fit(
-        self, X: Any, y: Any, split: tuple[np.ndarray, np.ndarray] | None, *, any_order: bool
+        self,
+        X: Any,
+        y: Any,
+        split: tuple[np.ndarray, np.ndarray] | None,
+        groups: Any,
+        *,
+        any_order: bool,
     ) -> tuple[Source, Any]:
         requests, dtype = as_requests(self.layers), resolve_dtype(self.dtype)
         self._check_parameters()
@@ -181,8 +188,9 @@ class LayerExtractor:
             X, y = self.at_hand(X, y)
         _check_lengths(count_rows(X), y)
         training_rows, rows = split or (None, None)
-        self._keep_network(X, y, training_rows, requests)
-        source = self._open(take_rows(X, rows), any_order=any_order)
+        self._keep_network(X, y, training_rows, groups, requests)
+        X, y = take_rows(X, rows), take_rows(y, rows)
+        source, self.roles = first_source(X, y, self.module, self.transformers, any_order=any_order)
         sample, module = source.sample(), self.module
         if module is None:
             self.plan = plan_without_network(sample, requests, self.pooling, dtype)
@@ -190,9 +198,11 @@ class LayerExtractor:
             key = None if callable(self.pooling) else self._key()
             self.plan = _cache.remember(
                 _cache.subkey(key, "plan", sample, requests, dtype),
-                lambda: plan_layers(replica(module), sample, requests, self.pooling, dtype),
+                lambda: plan_layers(
+                    source.bind(replica(module)), sample, requests, self.pooling, dtype
+                ),
             )
-        return source, take_rows(y, rows)
+        return source, y
 
     def _check_parameters(self) -> None:
         check_flag("train_network", self.train_network)
@@ -203,7 +213,7 @@ class LayerExtractor:
             check_template(self.network)
 
     def _keep_network(
-        self, X: Any, y: Any, training_rows: np.ndarray | None, layers: list[str | int]
+        self, X: Any, y: Any, training_rows: np.ndarray | None, groups: Any, layers: list[str | int]
     ) -> None:
         """Hold a copy of the module, and of the steps ahead of it."""
         device = resolve_device(self.device)
@@ -211,10 +221,16 @@ class LayerExtractor:
             return
         if self.train_network:
             self.transformers, module = train(
-                self.network, X, y, training_rows, partial(_dry_run, layers), self.random_state
+                self.network,
+                X,
+                y,
+                training_rows,
+                partial(_dry_run, layers),
+                self.random_state,
+                groups,
             )
         else:
-            transformers, module = unwrap(self.network)
+            transformers, module = unwrap(self.network, X, self.search if self.cache else None)
             self.transformers = copy.deepcopy(transformers)
         if device is None and device_of(module).type == "mps":  # It has no float64.
             device = memory.CPU
@@ -222,16 +238,16 @@ class LayerExtractor:
         self.search = _cache.search_key(self.search, module, self.pooling)
 
     def _open(self, X: Any, *, any_order: bool) -> Source:
-        return open_source(preprocess(self.transformers, X), self.module, any_order=any_order)
+        return later_source(X, self.module, self.transformers, self.roles, any_order=any_order)
 
     def _read(self, source: Source, y: Any, fingerprints: bool) -> Reading:
         device, matrix = self.compute_device, self._as_matrix(source, self.compute_device)
         if matrix is None:
-            with self._reader() as reader:
+            with self._reader(source) as reader:
                 activations, labels = self._pass(reader, source).whole()
         else:
             activations, labels = {"input": matrix}, None
-        if y is not None and labels is not None and not isinstance(source, Table):
+        if y is not None and labels is not None and not source.exact:
             _check_not_shuffled(y, labels)
         y = labels if y is None else y
         _check_lengths(next(iter(activations.values())).shape[0], y)
@@ -243,9 +259,11 @@ class LayerExtractor:
         return as_matrix_without_copy(source, self.plan, device, self.keep_sparse)
 
     @contextmanager
-    def _reader(self) -> Iterator[Reader]:
+    def _reader(self, source: Source) -> Iterator[Reader]:
         with nullcontext() if self.module is None else self.replicas.borrow(self.module) as module:
-            yield Reader(module, self.plan, self.compute_device)
+            yield Reader(
+                None if module is None else source.bind(module), self.plan, self.compute_device
+            )
 
     def _pass(self, reader: Reader, source: Source) -> Pass:
         return Pass(reader, source, self.batch_size, self._key(), self.verbose)

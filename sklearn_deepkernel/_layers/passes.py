@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .. import _cache
 from .._inputs.sources import Source, join_labels
-from .._inputs.tables import Labels, Table
+from .._inputs.tables import Labels
 from .._utils import memory
 from .._utils.progress import progress
 from .reader import Reader, check_finite
@@ -33,7 +33,7 @@ class Pass:
     def whole(self) -> tuple[Block, Labels]:
         """Return all rows of all layers, and the labels that came with them."""
         source = self._source
-        if self._keys and isinstance(source, Table):
+        if self._keys:
             found = {name: _cache.get(key) for name, key in self._keys.items()}
             if all(rows is not None for rows in found.values()):
                 return found, source.labels
@@ -46,7 +46,7 @@ class Pass:
                 labels.append(block_labels)
                 yield block
 
-        activations = collect(blocks(), source.n_rows, exact=isinstance(source, Table))
+        activations = collect(blocks(), source.n_rows, exact=source.exact)
         check_finite(activations)
         for name, key in self._keys.items():
             _cache.put(key, activations[name])
@@ -76,7 +76,7 @@ class Pass:
     def _batches(self) -> Iterator[tuple[Block, Labels]]:
         widths: dict[str, int] = {}
         source, size = self._source, self._batch_size
-        total = math.ceil(source.n_rows / size) if isinstance(source, Table) else None
+        total = math.ceil(source.n_rows / size) if source.exact and source.n_rows else None
         for batch, labels in progress(source.batches(size), total, "Forward pass", self._verbose):
             block = self._reader.read(batch)
             for name, rows in block.items():
@@ -86,16 +86,16 @@ class Pass:
     def _layer_keys(self, key: _cache.Key) -> dict[str, _cache.Key]:
         """Return a key for each layer's activations, or none if they are not to be kept."""
         source, plan = self._source, self._reader.plan
-        if key is None or plan["generators"] or not isinstance(source, Table):
+        if key is None or plan["generators"] or (source.n_rows or 0) < _FEWEST_ROWS_TO_CACHE:
             return {}
-        if source.n_rows < _FEWEST_ROWS_TO_CACHE:
+        if (content := source.content()) is None:
             return {}
         # The result on two rows guards against what the weights do not show, such as a setting.
         guard = self._reader.read(source.sample())
-        n_bytes = sum(rows.nbytes for rows in guard.values()) * source.n_rows // 2
+        n_bytes = sum(rows.nbytes for rows in guard.values()) * (source.n_rows or 0) // 2
         if not (_cache.fits(n_bytes) and memory.fits(n_bytes, self._reader.device)):
             return {}
-        key = _cache.subkey(key, source.columns, plan["casts"], plan["end"], self._batch_size)
+        key = _cache.subkey(key, content, plan["casts"], plan["end"], self._batch_size)
         return {name: _cache.subkey(key, name, rows) for name, rows in guard.items()}
 
 

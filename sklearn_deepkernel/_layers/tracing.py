@@ -15,7 +15,15 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from .._inputs.tables import Batch
 from .._models.feeding import Feeder
 
-_MAIN_KEYS = ("logits", "last_hidden_state", "hidden_states", "out", "output")
+_MAIN_KEYS = (
+    "sentence_embedding",
+    "token_embeddings",
+    "logits",
+    "last_hidden_state",
+    "hidden_states",
+    "out",
+    "output",
+)
 
 
 class Site(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._inputs.tables import PLAIN, Batch
+from .._inputs.tables import BLANK, ITEMS, PLAIN, RESERVED, Batch, is_positional
 from .._utils.memory import CPU
 
 Casts = dict[str, str]
@@ -24,7 +24,6 @@ _TOKENIZER_EXTRAS = {
     "special_tokens_mask",
     "token_type_ids",
 }
-_OF_THE_LABEL = {"y", "target", "targets", "sample_weight"}
 _MOST_CASTS = 32
 
 
@@ -71,17 +70,14 @@ def all_finite(tensor: Tensor) -> bool:
 
 def is_feature(name: str) -> bool:
     """Tell an input that describes the sample from a mask or a tokenizer's bookkeeping."""
-    return "mask" not in name.split("_") and name not in _TOKENIZER_EXTRAS
+    bookkeeping = name in _TOKENIZER_EXTRAS or name.startswith(RESERVED)
+    return "mask" not in name.split("_") and not bookkeeping
 
 
 def features_of(inputs: Batch) -> list[str]:
-    """Return the inputs that describe the sample, and not its label."""
+    """Return the inputs that describe the sample."""
     tokenized = "input_ids" in inputs or "attention_mask" in inputs
-    return [
-        name
-        for name in inputs
-        if (is_feature(name) or (name == "length" and not tokenized)) and name not in _OF_THE_LABEL
-    ]
+    return [name for name in inputs if is_feature(name) or (name == "length" and not tokenized)]
 
 
 class Feeder:
@@ -98,7 +94,9 @@ class Feeder:
         self.modules = dict(module.named_modules())
         self.device = device or device_of(module)
         self._float = dtype or float_dtype(module)
-        self._keywords = None if PLAIN in casts else _keywords(module, list(casts))
+        self._keywords = (
+            None if {PLAIN, ITEMS} & casts.keys() else _keywords(module, list(_given(casts)))
+        )
 
     def cast(self, batch: Batch, device: torch.device | None = None) -> Batch:
         """Return a copy of the batch on the module's device, which the module may overwrite."""
@@ -120,13 +118,35 @@ class Feeder:
 
     def arguments(self, inputs: Batch) -> Batch:
         """Leave out what a tokenizer adds and the module does not take."""
-        return {name: inputs[name] for name in self._keywords or inputs}
+        given = _given(inputs)
+        return {name: given[name] for name in self._keywords or given}
 
     def call(self, inputs: Batch) -> Any:
         """Run the module on a batch that has been cast."""
+        if ITEMS in inputs:
+            return self.module(inputs[ITEMS])
+        arguments = self.arguments(inputs)
+        if all(map(is_positional, arguments)):
+            parts = list(arguments.values())  # skorch passes them as one list.
+            return self.module(*parts) if len(_required(self.module)) > 1 else self.module(parts)
         if self._keywords is not None:
-            return self.module(**self.arguments(inputs))
-        return self.module(inputs.get(PLAIN, inputs))
+            return self.module(**arguments)
+        return self.module(arguments.get(PLAIN, arguments))
+
+
+def _given(entries: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries that are meant for the module, under the names that it knows."""
+    named = {name.removeprefix(BLANK): value for name, value in entries.items()}
+    return {name: value for name, value in named.items() if not name.startswith(RESERVED)}
+
+
+def _required(module: nn.Module) -> list[str]:
+    """Return the parameters of forward that need an argument."""
+    if isinstance(module, torch.jit.ScriptModule):
+        script: Any = module.forward
+        return [a.name for a in script.schema.arguments[1:] if not a.has_default_value()]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
 
 
 def _keywords(module: nn.Module, names: list[str]) -> list[str] | None:
@@ -134,8 +154,9 @@ def _keywords(module: nn.Module, names: list[str]) -> list[str] | None:
     if isinstance(module, torch.jit.ScriptModule):
         return names
     parameters = inspect.signature(module.forward).parameters
-    if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
-        return names
-    if len(parameters) == 1 and not parameters.keys() & set(names):
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    if len(_required(module) if takes_any else parameters) == 1 and not parameters.keys() & names:
         return None
+    if takes_any:
+        return names
     return [name for name in names if name in parameters or name not in _TOKENIZER_EXTRAS]

@@ -1,6 +1,8 @@
 """Training a copy of a skorch net that was given as a template."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,19 +10,23 @@ import torch
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing
+from sklearn.utils.metadata_routing import get_routing_for_object
 from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
+from skorch.callbacks import InputShapeSetter
+from skorch.dataset import ValidSplit
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from .._inputs.sources import gather, open_source
-from .._inputs.tables import PLAIN, Batch, Table
+from .._inputs.sources import gather, is_array_like, open_source, take_rows
+from .._inputs.tables import PLAIN, Batch, Table, is_positional
 from .._utils.arrays import to_numpy
 from .._utils.memory import CPU
 from .._utils.randomness import GENERATORS, Draws, OwnRandomness, is_only_thread, seed_of
 from .._utils.targets import check_targets, encode
 from .copies import eval_copy
 from .feeding import Feeder, float_dtype
-from .unwrapping import check_feeds_rows_unchanged, split_network, transformers_of
+from .nets import fed_batches
+from .unwrapping import feeding_steps, split_network, transformers_of
 
 _LOSSES_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 _TRAINED = "_trained_by_skorch"
@@ -40,7 +46,6 @@ def check_template(network: Any) -> None:
             f"train_network=True needs a skorch net, or a Pipeline that ends in one; got {kind}. "
             + advice
         )
-    check_feeds_rows_unchanged(end)
     if holds_trained_weights(end):
         raise ValueError(
             "The template has been fitted, and skorch trained its module in place. Every clone "
@@ -65,17 +70,12 @@ def clone_template(template: Any) -> Any:
     return twin
 
 
-def take_rows(data: Any, rows: np.ndarray | None) -> Any:
-    """Return some rows of X or y in the type that they came in, or all for None."""
-    if rows is None or data is None:
-        return data
-    if isinstance(data, Table):
-        return Table({name: column[rows] for name, column in data.columns.items()})
-    if hasattr(data, "tocsr"):
-        return data.tocsr()[rows]
-    if isinstance(data, Mapping):
-        return {name: take_rows(value, rows) for name, value in data.items()}
-    return data[rows] if isinstance(data, Tensor) else _safe_indexing(data, rows)
+def at_hand(template: Any, X: Any, y: Any) -> tuple[Any, Any]:
+    """Return X so that its rows can be taken by position, with its y."""
+    if is_array_like(X) or split_network(template)[0]:
+        return X, y
+    table = gather(open_source(X, any_order=y is None))
+    return table, table.labels if y is None else y
 
 
 class DryRun(NamedTuple):
@@ -92,6 +92,7 @@ def train(
     rows: np.ndarray | None,
     try_module: Callable[[nn.Module, Batch], DryRun],
     random_state: Any,
+    groups: Any = None,
 ) -> tuple[list[Any], nn.Module]:
     """Fit a clone on some rows, and return its preprocessing steps and its module."""
     X = take_rows(X, rows)
@@ -101,16 +102,16 @@ def train(
         transformers, prepared = transformers_of(steps), X
         for transformer in transformers:
             prepared = transformer.fit_transform(prepared, take_rows(y, rows))
-        untrained = eval_copy(clone(net).initialize().module_)
-        table = gather(open_source(prepared, untrained))
-        with torch.no_grad():
-            dry_run = try_module(untrained, table.sample())
+        inputs, dry_run = _rehearse(net, prepared, try_module)
         targets = None if y is None else take_rows(_targets_for(net, y, dry_run), rows)
-        return transformers, net, _inputs_for(dry_run.feeder, table), targets
+        if groups is not None and _splits_by_groups(net.train_split):
+            # As a parameter of fit, skorch would give them to the module too.
+            net.train_split = partial(net.train_split, groups=take_rows(groups, rows))
+        return transformers, net, inputs, targets
 
     def first_loss() -> Tensor:
         _, net, inputs, targets = prepare()
-        training, _ = net.initialize().get_split_datasets(inputs, targets)
+        training, _ = _sized(net, inputs).get_split_datasets(inputs, targets)
         return net.train_step_single(next(iter(net.get_iterator(training, training=True))))["loss"]
 
     device = torch.device(split_network(template)[1].device or "cpu")
@@ -124,13 +125,53 @@ def train(
         with OwnRandomness(device, seed_of(random_state), list(names)).active():
             transformers, net, inputs, targets = prepare()
             net.fit(inputs, targets)
-    return transformers, net.module_
+    return transformers + feeding_steps(net), net.module_
 
 
-def _inputs_for(feeder: Feeder, table: Table) -> Any:
-    inputs = feeder.arguments(feeder.cast(table.take(slice(None)), device=CPU))
-    arrays = {n: t if t.dtype == torch.bfloat16 else to_numpy(t) for n, t in inputs.items()}
-    return arrays.get(PLAIN, arrays)
+def _rehearse(
+    net: NeuralNet, X: Any, try_module: Callable[[nn.Module, Batch], DryRun]
+) -> tuple[Any, DryRun]:
+    """Try the untrained module, and return X in the form that the net is to be trained on."""
+    trial = _sized(clone(net).set_params(device="cpu"), X)
+    module = eval_copy(trial.module_)
+    with torch.no_grad():
+        if feeding_steps(trial) or trial.iterator_train is not DataLoader:
+            # The net's own code gets X as it is, but for the precision of floats.
+            X = _as_arrays(X.columns) if isinstance(X, Table) else X
+            if getattr(X, "dtype", None) == np.float64 and float_dtype(module) == torch.float32:
+                X = X.astype(np.float32)
+            batches = fed_batches(trial, trial.get_iterator(trial.get_dataset(X)))
+            source = open_source(batches, module)
+            return X, try_module(source.bind(module), source.sample())
+        table = gather(open_source(X, module))
+        dry_run = try_module(module, table.sample())
+    feeder = dry_run.feeder
+    return _as_arrays(feeder.arguments(feeder.cast(table.take(slice(None)), device=CPU))), dry_run
+
+
+def _sized(net: NeuralNet, X: Any) -> NeuralNet:
+    """Initialise the net, with the input size that its callbacks would give it in training."""
+    for _, callback in net.initialize().callbacks_:
+        if isinstance(callback, InputShapeSetter):
+            callback.on_train_begin(net, _as_arrays(X.columns) if isinstance(X, Table) else X, None)
+    return net
+
+
+def _as_arrays(inputs: dict[str, Any]) -> Any:
+    """Return named inputs as skorch takes them."""
+    arrays = {
+        name: to_numpy(rows) if isinstance(rows, Tensor) and rows.dtype != torch.bfloat16 else rows
+        for name, rows in inputs.items()
+    }
+    return tuple(arrays.values()) if all(map(is_positional, arrays)) else arrays.get(PLAIN, arrays)
+
+
+def _splits_by_groups(split: Any) -> bool:
+    if not isinstance(split, ValidSplit):
+        return callable(split) and "groups" in inspect.signature(split).parameters
+    routing = get_routing_for_object(split.cv)
+    of_the_user = hasattr(split.cv, "split") and not split.cv.__module__.startswith("sklearn.")
+    return of_the_user or bool(routing.consumes("split", ["groups"]))
 
 
 def _targets_for(net: NeuralNet, y: Any, dry_run: DryRun) -> np.ndarray:
@@ -141,6 +182,8 @@ def _targets_for(net: NeuralNet, y: Any, dry_run: DryRun) -> np.ndarray:
     values = check_targets(y)
     labels = binary or of_classes or isinstance(net, NeuralNetClassifier)
     if labels and values.ndim == 1:
+        if not binary and _are_outputs(values, dry_run.output_shape):
+            return values.astype(np.int64)
         values = encode(y, "classification").values
         if not binary:
             return values
@@ -152,3 +195,9 @@ def _targets_for(net: NeuralNet, y: Any, dry_run: DryRun) -> np.ndarray:
     column = dry_run.output_shape == (1,)
     squeezes = isinstance(net, NeuralNetBinaryClassifier)
     return values[:, None] if values.ndim == 1 and column and not squeezes else values
+
+
+def _are_outputs(labels: np.ndarray, output_shape: tuple[int, ...] | None) -> bool:
+    """Tell labels that number the module's outputs, even if some number has no row."""
+    numbers = labels.dtype.kind in "iuf" and output_shape
+    return bool(numbers and np.isin(labels, np.arange(output_shape[0])).all())  # type: ignore[index]

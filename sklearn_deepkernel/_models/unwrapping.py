@@ -1,13 +1,21 @@
 """From what users pass as `network` to the bare module inside it."""
 
+from contextlib import suppress
 from typing import Any
 
 import skorch.dataset
+import torch
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from skorch import NeuralNet
 from torch import nn
+from torch.utils.data import DataLoader
 
+from .. import _cache
+from .._inputs.processors import is_raw, kind_of
+from .pretrained import is_name, load_model, load_processor, part_of_processor, tower_for
+
+_FEEDING = ("get_dataset", "get_iterator", "evaluation_step", "infer")
 _UNINITIALISED = """\
 network is a skorch net that has not been fitted. There are three ways on:
 - To train a copy of it in every fit, set train_network=True.
@@ -33,45 +41,86 @@ def ends_in_skorch_net(estimator: Any, *, fitted: bool = False) -> bool:
     return isinstance(end, NeuralNet) and (not fitted or end.initialized_)
 
 
-def unwrap(network: Any) -> tuple[list[Any], nn.Module]:
-    """Return a fixed network's fitted preprocessing steps and its bare module, uncopied."""
+def takes_raw_rows(network: Any) -> bool:
+    """Tell a network that has a tokenizer or a processor of its own."""
     steps, end = split_network(network)
+    return is_name(end) or any(map(kind_of, [end, *transformers_of(steps)[:1]]))
+
+
+def unwrap(network: Any, X: Any = None, search: _cache.Key = None) -> tuple[list[Any], nn.Module]:
+    """Return a fixed network's fitted preprocessing steps and its bare module, uncopied.
+
+    A name is loaded, once for each `search`. X says which tower of a model such as CLIP is meant.
+    """
+    steps, end = split_network(network)
+    transformers = transformers_of(steps)
+    if is_name(end):
+        return _load(end, transformers, X, search)
     if isinstance(end, NeuralNet):
         if not end.initialized_:
             raise ValueError(_UNINITIALISED)
-        check_feeds_rows_unchanged(end)
-        end = end.module_
+        transformers, end = transformers + feeding_steps(end), end.module_
     if isinstance(end, type) and issubclass(end, nn.Module):
         raise TypeError(f"network is the class {end.__name__}; pass a trained instance of it.")
     if not isinstance(end, nn.Module):
         raise TypeError(
-            "network must be None, a torch.nn.Module, a skorch net, or a Pipeline or "
-            f"FrozenEstimator that ends in one; got {type(end).__name__}."
+            "network must be None, a torch.nn.Module, a skorch net, a Hugging Face name or folder, "
+            f"or a Pipeline or FrozenEstimator that ends in one; got {type(end).__name__}."
         )
     if any(map(nn.parameter.is_lazy, end.parameters())):
         raise ValueError("network has lazy layers that have no weights yet. Train it first.")
     if any(parameter.is_meta for parameter in end.parameters()):
         raise ValueError("network has weights on the meta device. Load it without offloading.")
-    return transformers_of(steps), bare(end)
+    return [part_of_processor(step, end) for step in transformers], _as_it_encodes(bare(end))
 
 
-def check_feeds_rows_unchanged(net: NeuralNet) -> None:
-    """Refuse a skorch net whose module may get something other than X."""
-    if cause := _own_preprocessing(net):
-        raise ValueError(
-            f"This skorch net has its own {cause}, which may change X on its way to the module. "
-            "Pass net.module_ as the network, with X as the module takes it; or move that step "
-            "into the module, or into a Pipeline ahead of the net."
-        )
+def _load(name: Any, steps: list[Any], X: Any, search: _cache.Key) -> tuple[list[Any], nn.Module]:
+    own_processor = steps[-1] if steps and kind_of(steps[-1]) else None
+    module = tower_for(load_model(name, search), X, own_processor)
+    if own_processor is not None:
+        return [*steps[:-1], part_of_processor(own_processor, module)], module
+    # A folder without a processor will do for rows that have been through one.
+    needed = not steps and X is not None and is_raw(X, text=module.main_input_name == "input_ids")
+    with suppress(*(() if needed else (OSError, ValueError, ImportError))):
+        steps = [*steps, load_processor(name, module, search)]
+    return steps, module
 
 
-def _own_preprocessing(net: NeuralNet) -> str | None:
-    causes = {
-        "dataset": net.dataset is not skorch.dataset.Dataset,
-        "infer method": not net.infer.__module__.startswith("skorch."),
-        "collate_fn": hasattr(net, "iterator_valid__collate_fn"),
-    }
-    return next((cause for cause, present in causes.items() if present), None)
+def _as_it_encodes(module: Any) -> nn.Module:
+    """Add the cut to ``truncate_dim``, which a SentenceTransformer makes outside ``forward``."""
+    if kind_of(module) != "sentences" or module.truncate_dim is None:
+        return module
+    from sentence_transformers.sentence_transformer.modules import Dense
+
+    kept = module.truncate_dim
+    module = with_attributes(module, _modules=dict(module._modules), truncate_dim=None)
+    eye = torch.eye(module.get_embedding_dimension())[:kept]
+    with torch.device("meta"):  # Nothing is drawn there.
+        cut = Dense(eye.shape[1], len(eye), bias=False, activation_function=nn.Identity())
+    cut.linear.weight = nn.Parameter(eye.to(module.device, module.dtype))
+    return module.append(cut)
+
+
+def feeding_steps(net: NeuralNet) -> list[NeuralNet]:
+    """Return the net without its module, as a step, if it may change X on its way there."""
+    settings = net.get_params_for("iterator_valid").keys()
+    plain = net.dataset is skorch.dataset.Dataset and net.iterator_valid is DataLoader
+    if plain and not ("collate_fn" in settings or own_methods(net, *_FEEDING)):
+        return []
+    dropped = ("module", "module_", "optimizer_", "history_", "train_split", "callbacks")
+    return [with_attributes(net, **dict.fromkeys(dropped), callbacks_=[])]
+
+
+def own_methods(net: NeuralNet, *names: str) -> bool:
+    """Tell whether any of these methods is the user's, and not skorch's."""
+    return any(not getattr(getattr(net, n), "__module__", "").startswith("skorch.") for n in names)
+
+
+def with_attributes(original: Any, **attributes: Any) -> Any:
+    """Return a shallow copy with other attributes. ``copy.copy`` would pickle a net's module."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **attributes)
+    return twin
 
 
 def transformers_of(steps: list[tuple[str, Any]]) -> list[Any]:
@@ -103,7 +152,6 @@ def portable(network: Any) -> Any:
     steps, end = split_network(network)
     if not (isinstance(end, nn.Module) or ends_in_skorch_net(end, fitted=True)):
         return network
-    if isinstance(end, NeuralNet) and _own_preprocessing(end):
-        return network  # A worker must refuse it too.
-    module = bare(end.module_ if isinstance(end, NeuralNet) else end)
-    return Pipeline([*steps, ("module", module)]) if steps else module
+    if isinstance(end, NeuralNet):
+        steps, end = [*steps, *(("net", step) for step in feeding_steps(end))], end.module_
+    return Pipeline([*steps, ("module", bare(end))]) if steps else bare(end)

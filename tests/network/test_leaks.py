@@ -4,7 +4,6 @@ import pickle
 
 import numpy as np
 import pytest
-import skorch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
@@ -29,32 +28,11 @@ def analyse(X, y=None, network=None, **parameters):
     return KernelRelevantDimension(network, n_components=[2], **parameters).fit(X, y)
 
 
-class ScaledDataset(skorch.dataset.Dataset):
-    def transform(self, X, y):
-        return super().transform(X / 255, y)
-
-
-class ScalingNet(NeuralNetClassifier):
-    def infer(self, x, **parameters):
-        return super().infer(x / 255, **parameters)
-
-
 @TRAVELS
 def test_a_template_whose_module_was_trained_in_place_is_refused(rows, mlp, travel):
     template = NeuralNetClassifier(mlp, **TRAINING).fit(rows, LABELS)
     with pytest.raises(ValueError, match="has been fitted"):
         travel(LayerKernelPCA(template, train_network=True)).fit(rows, LABELS)
-
-
-@TRAVELS
-@pytest.mark.parametrize(
-    ("kind", "parameters", "cause"),
-    [(NeuralNetClassifier, {"dataset": ScaledDataset}, "dataset"), (ScalingNet, {}, "infer")],
-)
-def test_a_net_that_changes_its_rows_is_refused(rows, mlp, kind, parameters, cause, travel):
-    net = kind(mlp, **TRAINING, **parameters).fit(rows, LABELS)
-    with pytest.raises(ValueError, match=f"own {cause}.*module_"):
-        travel(LayerKernelPCA(net)).fit(rows)
 
 
 def test_rows_drawn_with_replacement_are_refused(rows):

@@ -1,0 +1,121 @@
+"""Sources whose rows are made a chunk at a time, so that they are never all in memory."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from .tables import Batch, Labels, Table
+
+
+class Chunked(ABC):
+    """Consecutive tables, which may differ in shape. It is read like a `Table`."""
+
+    n_rows: int | None
+    exact = False
+    """Whether `n_rows` is sure to be the number of rows that come."""
+    labels: Labels = None
+
+    def __init__(self) -> None:
+        self._convert: Callable[[Table], Table] = lambda table: table
+        self._fingerprints: list[np.ndarray] = []
+
+    @abstractmethod
+    def tables(self, size: int) -> Iterator[Table]:
+        """Yield all rows as they come, about `size` at a time where there is a choice."""
+
+    @abstractmethod
+    def peek(self) -> Iterator[Table]:
+        """Yield the first tables, for as long as is needed, without using them up."""
+
+    def converted(self, convert: Callable[[Table], Table]) -> Self:
+        """Take each table through a function before it is read."""
+        self._convert = convert
+        return self
+
+    def sample(self) -> Batch:
+        """Return two rows to try a network on."""
+        first, *rest = map(self._convert, self._first_tables())
+        sample = first.sample()
+        if first.n_rows == 1 and rest and shapes(other := rest[0].sample()) == shapes(sample):
+            return {name: torch.stack([sample[name][0], other[name][0]]) for name in sample}
+        return sample
+
+    def _first_tables(self) -> list[Table]:
+        tables = self.peek()
+        first = next(tables)
+        return [first, *itertools.islice(tables, first.n_rows == 1)]
+
+    def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
+        """Yield all rows in order, at most `size` at a time, with any labels that they carry."""
+        self._fingerprints = []
+        for table in map(self._convert, self.tables(size)):
+            self._note(table)
+            yield from table.batches(size)
+
+    def _note(self, table: Table) -> None:
+        self._fingerprints.append(table.fingerprints())
+
+    def fingerprints(self) -> np.ndarray:
+        """Return a number for each row that has been read, which is equal for equal rows."""
+        return np.concatenate(self._fingerprints)
+
+    def content(self) -> Any:
+        """Return what determines the rows, for a cache key, or None if they may change unseen."""
+        return None
+
+    def bind(self, module: nn.Module) -> nn.Module:
+        """Make a replica of the network ready to take this source's batches."""
+        return module
+
+
+class Prepared(Chunked):
+    """Rows that a function makes from their positions, as often as they are read.
+
+    `identify` gives the fingerprints of the raw rows. `settings` gives all else that the function
+    depends on, and is None where that is not known, as for rows that name files.
+    """
+
+    n_rows: int
+    exact = True
+
+    def __init__(
+        self,
+        n_rows: int,
+        prepare: Callable[[Sequence[int]], Iterator[Table]],
+        identify: Callable[[], np.ndarray] | None = None,
+        settings: Callable[[], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.n_rows, self._prepare = n_rows, prepare
+        self._identify, self._settings = identify, settings
+        self._ends: list[Table] = []
+
+    def tables(self, size: int) -> Iterator[Table]:
+        return self._prepare(range(self.n_rows))
+
+    def peek(self) -> Iterator[Table]:
+        return self.tables(1)
+
+    def _first_tables(self) -> list[Table]:
+        self._ends = self._ends or list(self._prepare([0, self.n_rows - 1]))
+        return self._ends
+
+    def _note(self, table: Table) -> None:
+        if self._identify is None:
+            super()._note(table)
+
+    def fingerprints(self) -> np.ndarray:
+        return super().fingerprints() if self._identify is None else self._identify()
+
+    def content(self) -> Any:
+        return None if self._settings is None else (self.fingerprints(), self._settings())
+
+
+def shapes(batch: Batch) -> dict[str, tuple[int, ...]]:
+    """Return the shape of a row of each input."""
+    return {name: tuple(tensor.shape[1:]) for name, tensor in batch.items()}

@@ -1,0 +1,89 @@
+"""Raw rows as a source of batches, by whichever tokenizer or processor the network has."""
+
+import functools
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils import data
+
+from .audio import extracted_audio
+from .chunks import Prepared
+from .images import processed_images
+from .raw import as_rows, raw_fingerprints
+from .tables import Table, is_dict
+from .text import embedder_inputs, form_of, token_limit, tokenized
+
+_KINDS = {
+    ("transformers", "PreTrainedTokenizerBase"): "text",
+    ("transformers", "ImageProcessingMixin"): "images",
+    ("transformers", "SequenceFeatureExtractor"): "audio",
+    ("transformers", "ProcessorMixin"): "several",
+    ("sentence_transformers", "SentenceTransformer"): "sentences",
+}
+
+
+def kind_of(step: Any) -> str | None:
+    """Tell what a Hugging Face processor or a SentenceTransformer takes; None for anything else."""
+    # Looking a class up in transformers imports much of it, so first see that there is a chance.
+    packages = {base.__module__.partition(".")[0] for base in type(step).__mro__}
+    for (package, name), kind in _KINDS.items():
+        if package in packages and isinstance(step, getattr(sys.modules[package], name)):
+            return kind
+    return None
+
+
+def is_raw(X: Any, *, text: bool) -> bool:
+    """Tell rows that need a processor from a processor's output. For text, numbers are that."""
+    if isinstance(X, Table | data.Dataset | data.DataLoader):
+        return False
+    if is_dict(X):
+        return "sampling_rate" in X
+    first = as_rows(X)[0]
+    if isinstance(first, Mapping):
+        return "sampling_rate" in first or "array" in first
+    is_sequence = isinstance(first, list | tuple | np.ndarray | Tensor) and len(first) > 0
+    return not (text and is_sequence and isinstance(first[0], int | np.integer | Tensor))
+
+
+def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> Prepared:
+    """Wrap raw rows. The form of text is noted in `roles`, or taken from there if it is known."""
+    if is_dict(X):
+        clips = as_rows(X.get("array", X.get("raw")))
+        X = list(zip(clips, np.broadcast_to(X["sampling_rate"], len(clips)), strict=True))
+    rows, kind = as_rows(X), kind_of(processor)
+    options: tuple[Any, ...]
+    prepare: Any
+    if kind == "images":
+        prepare, options = processed_images, (processor, _count_channels(module))
+    elif kind == "audio":
+        prepare, options = extracted_audio, (processor,)
+    else:
+        form = roles.get("text") or roles.setdefault("text", form_of(rows))
+        tokenizer = processor.tokenizer if kind == "sentences" else processor
+        if kind == "sentences" and form != "words":
+            prepare, options = embedder_inputs, (processor, form)
+        else:
+            prepare, options = tokenized, (tokenizer, form, token_limit(tokenizer, module))
+    files = kind in ("images", "audio") and any(isinstance(r, str | os.PathLike) for r in rows)
+
+    def settings() -> bytes:
+        if kind == "sentences":
+            return pickle.dumps([processor.prompts, processor.max_seq_length, options[1:]])
+        return pickle.dumps(options)
+
+    return Prepared(
+        len(rows),
+        lambda positions: prepare(rows, positions, *options),
+        functools.cache(lambda: raw_fingerprints(rows)),
+        None if files else settings,
+    )
+
+
+def _count_channels(module: nn.Module) -> int:
+    first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+    return 3 if first is None else first.in_channels

@@ -1,0 +1,144 @@
+"""Strings, pairs of strings and lists of words, through a Hugging Face tokenizer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from .._utils.memory import blocks
+from .raw import Rows, local_path, naming_row, refuse_row, warn_of_cut
+from .tables import N_WORDS, WORDS, Table
+
+_FORMS = {"strings": "a string", "pairs": "a pair of strings", "words": "a list of words"}
+# What tokenizers give as their limit where they know of none is far beyond this.
+_NO_LIMIT = 10**9
+# Enough to keep the tokenizer's threads busy. Its own records of a row are large.
+_ROWS_AT_ONCE = 512
+
+
+def form_of(rows: Rows) -> str:
+    """Tell whether the rows are "strings", "pairs" of texts, or lists of "words"."""
+    if not _is_strings(rows[0]):
+        return "strings"
+    if not all(_is_strings(row) and len(row) == 2 for row in rows):
+        return "words"
+    spaced = any(len(text.split()) > 1 for row in rows for text in row)
+    return "pairs" if spaced or not isinstance(rows[0], list) else "words"
+
+
+def _is_strings(row: Any) -> bool:
+    return isinstance(row, list | tuple | np.ndarray) and all(isinstance(s, str) for s in row)
+
+
+def token_limit(tokenizer: Any, module: nn.Module) -> int | None:
+    """Return the most tokens that both the tokenizer's settings and the model's positions allow."""
+    positions = getattr(getattr(module, "config", None), "max_position_embeddings", None) or -1
+    limits = [tokenizer.model_max_length, positions]
+    for name, part in module.named_modules():
+        # RoBERTa and its kin count positions from just after the padding's index.
+        if name.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
+            limits.append(positions - part.padding_idx - 1)
+    return min((limit for limit in limits if 0 < limit < _NO_LIMIT), default=None)
+
+
+def tokenized(
+    rows: Rows, positions: Sequence[int], tokenizer: Any, form: str, limit: int | None
+) -> Iterator[Table]:
+    """Yield the rows at these positions as token ids, padded on the right."""
+    n_cut = 0
+    for block in blocks(len(positions), _ROWS_AT_ONCE):
+        texts = _checked_texts(rows, positions[block], form)
+        encoding = tokenizer(
+            [_spaced(words, tokenizer) for words in texts] if form == "words" else texts,
+            is_split_into_words=form == "words",
+            truncation=limit is not None,
+            max_length=limit,
+            return_attention_mask=True,
+        )
+        lengths = np.array([len(ids) for ids in encoding["input_ids"]])
+        if not lengths.all():
+            with naming_row(positions[block][int(lengths.argmin())]):
+                raise ValueError("It is empty, and this tokenizer gives it no token.")
+        n_cut += _count_cut(encoding, lengths, limit)
+        real = np.arange(lengths.max()) < lengths[:, None]
+        columns = {}
+        for name, values in encoding.items():
+            filler = tokenizer.pad_token_id if name == "input_ids" else 0
+            columns[name] = np.full(real.shape, filler or 0, dtype=np.int64)
+            columns[name][real] = np.concatenate(values)
+        if form == "words":
+            columns[WORDS] = _last_sub_tokens(encoding, real.shape)
+            columns[N_WORDS] = np.array([len(words) for words in texts])
+        yield Table(columns)
+    warn_of_cut(n_cut, positions, f"{limit} tokens")
+
+
+def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str) -> Iterator[Table]:
+    """Yield the rows as a SentenceTransformer's ``encode`` prepares them, with its prompt."""
+    prompt, limit = model.prompts.get(model.default_prompt_name), model.max_seq_length
+    n_cut = 0
+    for block in blocks(len(positions), _ROWS_AT_ONCE):
+        texts = _checked_texts(rows, positions[block], form)
+        if {"image", "audio", "video"} & set(model.modalities):  # It would download those.
+            for position, text in zip(positions[block], texts, strict=True):
+                with naming_row(position):
+                    local_path(text)
+        columns = {
+            name: value if isinstance(value, Tensor) else np.full(len(texts), value)
+            for name, value in model.preprocess(texts, prompt=prompt).items()
+            if isinstance(value, Tensor | int)
+        }
+        table = Table(columns)
+        for row in np.flatnonzero(columns["attention_mask"].sum(1) == limit):
+            first, *second = [texts[row]] if form == "strings" else texts[row]
+            uncut = model.tokenizer.encode((prompt or "") + first, *second, verbose=False)
+            n_cut += len(uncut) > limit
+        yield table
+    warn_of_cut(n_cut, positions, f"{limit} tokens")
+
+
+def _checked_texts(rows: Rows, positions: Sequence[int], form: str) -> list[Any]:
+    """Return the rows as a tokenizer takes them, or name the first that is of another form."""
+    texts: list[Any] = []
+    for position in positions:
+        row = rows[position]
+        if form == "strings" and isinstance(row, str):
+            texts.append(str(row))
+        elif form != "strings" and _is_strings(row) and (form == "words" or len(row) == 2):
+            texts.append((list if form == "words" else tuple)(map(str, row)))
+        else:
+            with naming_row(position):
+                raise refuse_row(row, f"{_FORMS[form]} for each row, like the first row in fit")
+    return texts
+
+
+def _spaced(words: list[str], tokenizer: Any) -> list[str]:
+    """Give words the space before them that byte-level tokenizers take as part of a word.
+
+    A word of which nothing would be left, such as a soft hyphen, becomes the unknown token.
+    """
+    if not tokenizer.is_fast:
+        raise ValueError(f"{type(tokenizer).__name__} cannot tell which word a token is from.")
+    backend = tokenizer.backend_tokenizer
+    normalize = backend.normalizer.normalize_str if backend.normalizer else str
+    space = " " if type(backend.decoder).__name__ == "ByteLevel" else ""
+    return [space + (w if normalize(w).strip() else tokenizer.unk_token or "_") for w in words]
+
+
+def _last_sub_tokens(encoding: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Mark each word's last sub-token, which has seen the whole word in a causal model too."""
+    marks = np.zeros(shape, dtype=bool)
+    for row, tokens in enumerate(encoding.encodings):
+        last = {word: index for index, word in enumerate(tokens.word_ids) if word is not None}
+        for rest in tokens.overflowing[:1]:
+            last.pop(next(word for word in rest.word_ids if word is not None), None)
+        marks[row, list(last.values())] = True
+    return marks
+
+
+def _count_cut(encoding: Any, lengths: np.ndarray, limit: int | None) -> int:
+    """Count the rows that were truncated. Tokenizers written in Python keep no record of that."""
+    if encoding.encodings is None:
+        return int((lengths == limit).sum())
+    return sum(bool(tokens.overflowing) for tokens in encoding.encodings)

@@ -1,0 +1,154 @@
+"""Loading a Hugging Face model and its processor by name, or from a folder."""
+
+import importlib.util
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .. import _cache
+from .._inputs.images import is_image
+from .._inputs.processors import is_raw, kind_of
+from .._inputs.raw import as_rows
+
+_PROCESSORS = {
+    "input_ids": "AutoTokenizer",
+    "pixel_values": "AutoImageProcessor",
+    "input_values": "AutoFeatureExtractor",
+    "input_features": "AutoFeatureExtractor",
+}
+_DRAWS = ("normal_", "uniform_")
+
+
+def is_name(network: Any) -> bool:
+    """Tell a Hugging Face name or folder."""
+    return isinstance(network, str | os.PathLike)
+
+
+def load_model(name: Any, search: _cache.Key) -> nn.Module:
+    """Return the model without its task's head. All fits of a search get the same object."""
+
+    def load() -> tuple[nn.Module, list[torch.Tensor]]:
+        model = _load_model(os.fspath(name))
+        return model, list(model.parameters())  # The cache measures what it keeps by its tensors.
+
+    return _cache.remember(_cache.subkey(search, "model", os.fspath(name)), load)[0]
+
+
+def load_processor(name: Any, model: nn.Module, search: _cache.Key) -> Any:
+    """Return the step that makes the model's main input from raw rows."""
+    kind = _PROCESSORS.get(str(model.main_input_name))
+    if kind is None:
+        raise ValueError(
+            f"{name} takes {model.main_input_name!r}, which is not made from text, images or "
+            "audio. Pass X as a dict of the model's inputs."
+        )
+    if kind == "AutoImageProcessor":
+        _require("PIL", "pillow")
+
+    def load() -> Any:
+        processor = _from_pretrained(getattr(_transformers(), kind), os.fspath(name))
+        # Without its files, a tokenizer is built all the same, and reads every word as unknown.
+        if kind == "AutoTokenizer" and processor.vocab_size <= len(processor.all_special_ids):
+            raise OSError(
+                f"{name} holds no tokenizer. Save one there with tokenizer.save_pretrained, or "
+                "pass make_pipeline(tokenizer, name) as the network."
+            )
+        return processor
+
+    return _cache.remember(_cache.subkey(search, kind, os.fspath(name)), load)
+
+
+def tower_for(model: Any, X: Any, processor: Any) -> nn.Module:
+    """Return the half of a model such as CLIP that takes these rows, or else all of it."""
+    if not (hasattr(model, "text_model") and hasattr(model, "vision_model")):
+        return model
+    if (kind := kind_of(processor)) in ("text", "images"):
+        return model.text_model if kind == "text" else model.vision_model
+    if X is None or not is_raw(X, text=False):
+        return model
+    return model.vision_model if is_image(as_rows(X)[0]) else model.text_model
+
+
+def part_of_processor(step: Any, model: nn.Module) -> Any:
+    """Of a processor for several kinds of input, return the part for the model's main one."""
+    if kind_of(step) != "several":
+        return step
+    name = getattr(model, "main_input_name", None)
+    parts = {"input_ids": "tokenizer", "pixel_values": "image_processor"}
+    return getattr(step, parts.get(str(name), "feature_extractor"))
+
+
+def _transformers() -> Any:
+    _require("transformers", "transformers")
+    return importlib.import_module("transformers")
+
+
+def _require(module: str, package: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ImportError(f"A network given by name needs the package {package}. Install it.")
+
+
+def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(
+            f"{name} needs code from its own repository, which is never run for a name. If you "
+            "trust it, load it yourself and pass make_pipeline(tokenizer, model) as the network."
+        ) from None
+
+
+def _load_model(name: str) -> nn.Module:
+    hf = _transformers()
+    config = _from_pretrained(hf.AutoConfig, name)
+    # Models that are put together from two others, such as TrOCR, have no class without a head.
+    own = [getattr(hf, kind) for kind in config.architectures or [] if hasattr(hf, kind)]
+    kind = own[0] if own and type(config) not in hf.MODEL_MAPPING else hf.AutoModel
+    with _OwnGenerator():
+        model, report = _from_pretrained(
+            kind, name, config=config, dtype=torch.float32, output_loading_info=True
+        )
+    _remove_untrained(model, set(report["missing_keys"]), name)
+    # Nothing is generated, so keys and values would only fill memory.
+    if getattr(model.config, "use_cache", False):
+        model.config.use_cache = False
+    return model
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """Keeps the weights that a checkpoint lacks from being drawn from torch's global generator."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "").endswith(_DRAWS):
+            kwargs = {**(kwargs or {}), "generator": torch.Generator()}
+        return function(*args, **(kwargs or {}))
+
+
+def _remove_untrained(model: Any, missing: set[str], name: str) -> None:
+    """Take out the parts that the checkpoint has no weights for, so that none passes as a layer."""
+    optional = {
+        "pooler": "add_pooling_layer" in inspect.signature(type(model)).parameters,
+        "decoder": model.config.is_encoder_decoder,
+    }
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for key in sorted(missing & parameters.keys()):
+        part, last = key.partition(".")[0], key.rpartition(".")[2]
+        if optional.get(part):
+            setattr(model, part, None)
+        elif "mask" in last:  # A mask token, which only pretraining uses.
+            parameters[key].data.zero_()
+        else:
+            raise ValueError(
+                f"{name} has no weights for {key!r} of a {type(model).__name__}, so its layers "
+                "would be random. Load it with its own class, and pass "
+                "make_pipeline(processor, model) as the network."
+            )
