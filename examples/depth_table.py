@@ -8,6 +8,7 @@ Cells are test accuracy in percent, or 100 R² for the regression.
 import argparse
 
 import numpy as np
+from scipy.spatial.distance import pdist
 from sklearn.datasets import make_friedman1
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge, RidgeClassifier
@@ -48,7 +49,7 @@ def rows(width):
     """Yield each row's name, and the function that scores it on a problem."""
 
     def nystroem(X, *rest):
-        sigma = DeepRBFFeatures(depth=1, n_components=2, random_state=0).fit(X).sigma_
+        sigma = np.median(pdist(X[:400]))
         features = Nystroem(gamma=0.5 / sigma**2, n_components=width, random_state=0)
         return ridge_score(features, X, *rest)
 

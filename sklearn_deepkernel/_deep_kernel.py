@@ -9,11 +9,11 @@ from sklearn.utils import check_array
 from torch import Tensor
 
 from ._deep.activations import ACTIVATIONS
-from ._deep.closed_form import DeepKernel
-from ._deep.deep_features import default_sigma, default_tempering
+from ._deep.closed_form import build_deep_kernel, default_tempering
+from ._deep.scaling import default_sigma
 from ._utils import memory
 from ._utils.arrays import to_numpy, to_tensor
-from ._utils.checks import check_choice, check_count, check_fraction, check_positive
+from ._utils.checks import check_choice, check_count, check_each, check_fraction, check_positive
 from ._utils.modes import default_modes
 
 
@@ -24,7 +24,7 @@ def deep_kernel(
     *,
     landmarks: Any,
     depth: int = 2,
-    sigma: float | str = "auto",
+    sigma: Any = "auto",
     activation: str = "rbf",
     tempering: float | str = "auto",
 ) -> np.ndarray:
@@ -44,9 +44,9 @@ def deep_kernel(
         ``landmarks_`` of a fitted :class:`DeepRBFFeatures`.
     depth : int, default=2
         The number of levels. With one level of ``"rbf"`` this is the RBF kernel.
-    sigma : float or "auto", default="auto"
-        The width of the first level. ``"auto"`` is √depth times the median distance between
-        the landmarks.
+    sigma : float, array-like of shape (n_features,) or "auto", default="auto"
+        The width of the first level, in the units of X. ``"auto"`` is chosen from the landmarks,
+        as :class:`DeepRBFFeatures` chooses it from its rows.
     activation : {"rbf", "relu", "erf"}, default="rbf"
     tempering : float from 0 to 1 or "auto", default="auto"
         See :class:`DeepRBFFeatures`. 0 is the paper's construction.
@@ -72,7 +72,7 @@ def deep_kernel(
     if np.ndim(X) == np.ndim(Y) == 1:
         options = {"depth": depth, "sigma": sigma, "activation": activation, "tempering": tempering}
         pair = np.reshape(X, (1, -1)), np.reshape(Y, (1, -1))
-        return deep_kernel(*pair, landmarks=landmarks, **options)[0, 0]  # type: ignore[arg-type]
+        return deep_kernel(*pair, landmarks=landmarks, **options)[0, 0]
     if len({tuple(t.columns) for t in (X, Y, landmarks) if hasattr(t, "columns")}) > 1:
         raise ValueError("X, Y and landmarks must have the same column names, in the same order.")
     landmarks = _checked(landmarks, "landmarks")
@@ -91,23 +91,18 @@ def deep_kernel(
         f"A {X.shape[0]:,} × {Y.shape[0]:,} kernel matrix with {n_landmarks:,} landmarks",
         "Pass fewer rows or landmarks, or use DeepRBFFeatures, which is linear in the rows.",
     )
-    landmarks = _dense(landmarks)
-    kernel = DeepKernel(
-        landmarks,
-        ACTIVATIONS[activation],
-        depth,
-        default_sigma(landmarks, depth) if isinstance(sigma, str) else float(sigma),
-        default_tempering(depth) if isinstance(tempering, str) else float(tempering),
-    )
+    landmarks, function = _dense(landmarks), ACTIVATIONS[activation]
+    sigma, tempering = resolve_sigma(sigma, landmarks, depth), resolve_tempering(tempering, depth)
+    kernel = build_deep_kernel(landmarks, function, depth, sigma, tempering)
 
     step = memory.block_rows(8 * max(width, n_landmarks, Y.shape[0]))
-    right = landmarks.new_empty(Y.shape[0], embedded_width)
+    right = memory.empty((Y.shape[0], embedded_width), torch.float64)
     for block in memory.blocks(Y.shape[0], step):
-        right[block] = kernel.embed(_dense(Y[block]))
+        right[block] = kernel.embed(_dense(Y[block]).double(), function)
     matrix = memory.empty((X.shape[0], Y.shape[0]), dtype)
     for block in memory.blocks(X.shape[0], step):
-        left = right[block] if X is Y else kernel.embed(_dense(X[block]))
-        matrix[block] = ACTIVATIONS[activation].kernel(left, right)
+        left = right[block] if X is Y else kernel.embed(_dense(X[block]).double(), function)
+        matrix[block] = function.kernel(left, right).add_(function.constant)
     return to_numpy(matrix)
 
 
@@ -117,9 +112,26 @@ deep_kernel.__module__ = "sklearn_deepkernel"
 def check_kernel_parameters(depth: Any, sigma: Any, activation: Any, tempering: Any) -> None:
     """Check the parameters that the kernel and its features share."""
     check_count("depth", depth)
-    check_positive("sigma", sigma, also=["auto"])
+    if np.ndim(sigma) == 0:
+        check_positive("sigma", sigma, also=["auto"])
+    else:
+        check_each(check_positive, "sigma", np.asarray(sigma))
     check_choice("activation", activation, list(ACTIVATIONS))
     check_fraction("tempering", tempering, also=["auto"])
+
+
+def resolve_sigma(sigma: Any, rows: Tensor, depth: int) -> Tensor:
+    """Return the first level's width for such rows: one value, or one for each column."""
+    if isinstance(sigma, str):
+        return default_sigma(rows, depth)
+    if np.ndim(sigma) and len(sigma) != rows.shape[1]:
+        raise ValueError(f"sigma has {len(sigma)} values for {rows.shape[1]} columns.")
+    return to_tensor(np.array(sigma, dtype=np.float64), rows.device)
+
+
+def resolve_tempering(tempering: float | str, depth: int) -> float:
+    """Return t."""
+    return default_tempering(depth) if isinstance(tempering, str) else float(tempering)
 
 
 def _checked(rows: Any, name: str, width: int | None = None) -> Any:
@@ -131,4 +143,4 @@ def _checked(rows: Any, name: str, width: int | None = None) -> Any:
 
 
 def _dense(rows: Any) -> Tensor:
-    return to_tensor(rows.toarray() if scipy.sparse.issparse(rows) else rows).double()
+    return to_tensor(rows.toarray() if scipy.sparse.issparse(rows) else rows)

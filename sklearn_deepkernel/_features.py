@@ -1,6 +1,6 @@
 """Explicit features of a deep kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,24 +13,14 @@ from torch import Generator, Tensor
 
 from ._base import NetworkEstimator
 from ._deep.activations import ACTIVATIONS
-from ._deep.deep_features import (
-    Level,
-    default_sigma,
-    default_tempering,
-    fitted_levels,
-    sampled_levels,
-    write_features,
-)
+from ._deep.closed_form import DeepKernel, build_deep_kernel
+from ._deep.draws import generator_for, shuffled
+from ._deep.fitted_weights import require_fitting_memory, sample_size
 from ._deep.landmark_weights import cluster_centres
-from ._deep_kernel import check_kernel_parameters
-from ._init.sampling import (
-    count_outputs,
-    generator_for,
-    goal_of,
-    require_fitting_memory,
-    sample_size,
-    shuffled,
-)
+from ._deep.levels import fitted_levels, sampled_level, write_features
+from ._deep.objectives import count_outputs, objective_for
+from ._deep.scaling import default_sigma, rows_for_scales
+from ._deep_kernel import check_kernel_parameters, resolve_sigma, resolve_tempering
 from ._inputs.sources import count_rows
 from ._inputs.validation import validate
 from ._layers.extractor import Reading, check_one_layer
@@ -39,18 +29,17 @@ from ._utils.arrays import to_numpy, to_tensor
 from ._utils.checks import check_choice, check_count
 from ._utils.modes import default_modes
 from ._utils.output import Output, require_output
-from ._utils.targets import TASKS, Targets, encode
+from ._utils.targets import TASKS, encode
 
-_ROWS_FOR_SIGMA = 400
 _ROWS_PER_LANDMARK = 40
 
 
 class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
     """Explicit features of a deep kernel, in time linear in the rows.
 
-    The first level has Gaussian weights, so at ``depth=1`` inner products estimate the RBF kernel.
-    Each further level's weights are Gaussian combinations of landmarks' features (Mitrovic,
-    Sejdinovic and Teh, 2017), and inner products estimate :func:`deep_kernel`.
+    At ``depth=1`` the weights are Gaussian, and inner products estimate the RBF kernel. Deeper,
+    each unit is a Gaussian combination of a row's similarities to landmarks under the kernel
+    below (Mitrovic, Sejdinovic and Teh, 2017), and inner products estimate :func:`deep_kernel`.
 
     Parameters
     ----------
@@ -59,25 +48,26 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
     layer : str or int, default="output"
         The layer to read; see :func:`list_layers`.
     n_components : int, default=1000
-        The number of columns that come out, and of features at each level. A sampled first
-        level that is hidden has up to twice as many, if the input is wide.
+        The number of columns that come out, and of features at each fitted level.
     depth : int, default=2
         The number of levels.
-    sigma : float or "auto", default="auto"
-        The width of the first level. ``"auto"`` is √depth times the median distance in a sample
-        of the rows, or between the given ``landmarks``.
+    sigma : float, array-like of shape (width,) or "auto", default="auto"
+        The width of the first level, in the units of X. ``"auto"`` follows the median distance
+        between rows, or between the given ``landmarks``. It standardises the columns, unless
+        they are many and share a unit, as pixels do.
     activation : {"rbf", "relu", "erf"}, default="rbf"
         ``"rbf"`` is a cosine and a sine for each weight vector.
     method : {"sampled", "fitted"}, default="sampled"
         ``"fitted"`` needs y, and solves for the weights of every level as
         :class:`SupervisedKernelInit` does. It has no use for the next three parameters.
-    n_landmarks : int, default=100
-        The number of k-means centres that serve as landmarks.
+    n_landmarks : int or "auto", default="auto"
+        The number of k-means centres that serve as landmarks. ``"auto"`` is a tenth of the
+        rows, from 100 to 200.
     landmarks : like X, default=None
         Landmarks of your own, in place of the centres. They go through the network.
     tempering : float from 0 to 1 or "auto", default="auto"
         The coefficients have covariance G⁻ᵗ/M, with G the Gram matrix of the M landmarks. With 0,
-        the paper's choice, each level squares the spectrum. ``"auto"`` is 1 - 0.5 / (depth - 1).
+        the paper's choice, each level squares the spectrum. ``"auto"`` is 1 - 0.4 / (depth - 1).
     task : {"auto", "classification", "regression"}, default="auto"
         How ``"fitted"`` reads y.
     max_samples : int or "auto", default="auto"
@@ -99,7 +89,7 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
 
     Attributes
     ----------
-    sigma_ : float
+    sigma_ : float or ndarray of shape (width,)
     tempering_ : float or None
     landmarks_ : ndarray of shape (n_landmarks, width) or None
         The landmarks in the layer's space. Like ``tempering_``, None for fitted weights.
@@ -132,10 +122,10 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         layer: str | int = "output",
         n_components: int = 1000,
         depth: int = 2,
-        sigma: float | str = "auto",
+        sigma: Any = "auto",
         activation: str = "rbf",
         method: str = "sampled",
-        n_landmarks: int = 100,
+        n_landmarks: int | str = "auto",
         landmarks: Any = None,
         tempering: float | str = "auto",
         task: str = "auto",
@@ -200,19 +190,21 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
             require_output(count_rows(X), self.n_components, torch.float32)
         X = self._validate(X, reset=True)
         if self.method == "fitted" and y is not None:
-            self._encode(y)  # Bad targets are refused before the network runs.
+            encode(y, self.task)  # Bad targets are refused before the network runs.
         reading = extractor.fit_read(X, y, in_order=keeps_rows)
-        if self.landmarks is not None and self.method == "sampled":
-            own = validate(self, self.landmarks, reset=False, plain=self.network is None)
-            (self._own_landmarks,) = (
-                replace(extractor, keep_sparse=False).read(own).activations.values()
-            )
         (rows,) = reading.activations.values()
         generator = generator_for(self.random_state)
         order = shuffled(rows.shape[0], generator)
-        make = self._fit_levels if self.method == "fitted" else self._sample_levels
-        levels, self.sigma_ = make(rows, order, reading, generator)
-        self._levels = [[to_numpy(part) for part in level if part is not None] for level in levels]
+        if self.method == "fitted":
+            self._fit_weights(rows, order, reading, generator)
+        elif self.landmarks is None:
+            self._sample_weights(*self._cluster(rows, order, reading.device), generator)
+        else:
+            given = validate(self, self.landmarks, reset=False, plain=self.network is None)
+            (landmarks,) = replace(extractor, keep_sparse=False).read(given).activations.values()
+            landmarks = landmarks.to(reading.device, copy=True)
+            sigma = resolve_sigma(self.sigma, landmarks, self.depth)
+            self._sample_weights(landmarks, sigma, generator)
         self._activation, self._n_features_out = self.activation, int(self.n_components)
         self._keep_extractor(extractor)
         return rows
@@ -221,91 +213,90 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         check_one_layer(self.layer)
         check_kernel_parameters(self.depth, self.sigma, self.activation, self.tempering)
         check_count("n_components", self.n_components)
-        check_count("n_landmarks", self.n_landmarks)
+        check_count("n_landmarks", self.n_landmarks, also=["auto"])
         check_count("max_samples", self.max_samples, also=["auto"])
-        if self.n_landmarks == 1 and self.depth > 1:
-            raise ValueError("n_landmarks must be at least 2 where depth > 1; got 1.")
         check_choice("method", self.method, ["sampled", "fitted"])
         check_choice("task", self.task, TASKS)
 
-    def _encode(self, y: Any) -> Targets:
-        return encode(y, self.task)
+    def _cluster(self, rows: Any, order: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return k-means centres, which are found in units of σ, and σ."""
+        n_rows, width = rows.shape
+        if n_rows == 1:
+            raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
+        auto = isinstance(self.n_landmarks, str)
+        count = min(min(max(n_rows // 10, 100), 200) if auto else int(self.n_landmarks), n_rows)
+        self._require_memory(count, width, device)
+        few = _take(rows, order[: rows_for_scales(width)], device).to_dense()
+        sigma = resolve_sigma(self.sigma, few, self.depth)
+        # One level only needs the landmarks' mean, and then they are plain rows.
+        wanted = min(count * _ROWS_PER_LANDMARK, sample_size("auto", 8 * width))
+        sample = _take(rows, order[: max(count, wanted * (self.depth > 1))], device)
+        return cluster_centres(sample, count, (sigma / sigma.amax()).to(few)), sigma
 
-    def _sigma(self, sample: Tensor) -> float:
-        if isinstance(self.sigma, str):
-            return default_sigma(sample, self.depth)
-        return float(self.sigma)
-
-    def _sample_levels(
-        self, rows: Any, order: np.ndarray, reading: Reading, generator: Generator
-    ) -> tuple[list[Level], float]:
-        width, count = rows.shape[1], min(self.n_landmarks, len(order))
-        if self.landmarks is not None:
-            count = count_rows(self.landmarks) or 0
+    def _require_memory(self, n_landmarks: int, width: int, device: torch.device) -> None:
+        n_inputs = width if self.depth == 1 else n_landmarks
         memory.require(
-            rows.dtype.itemsize * (width + count) * (3 * self.n_components + 4 * count),
-            f"Drawing {self.n_components:,} features of width {width:,} on {count:,} landmarks",
+            8 * (2 * n_inputs * self.n_components + 4 * n_landmarks * (width + n_inputs)),
+            f"Drawing {self.n_components:,} features on {n_landmarks:,} × {width:,} landmarks",
             "Lower n_components or n_landmarks, or pool the layer.",
-            reading.device,
+            device,
         )
-        landmarks, sigma = self._landmarks_and_sigma(rows, order, reading.device)
-        auto = isinstance(self.tempering, str)
-        tempering = default_tempering(self.depth) if auto else float(self.tempering)
+
+    def _sample_weights(self, landmarks: Tensor, sigma: Tensor, generator: Generator) -> None:
+        if self.depth > 1 and len(landmarks) == 1:
+            raise ValueError("Features with depth > 1 need at least 2 landmarks; got 1.")
+        self._require_memory(len(landmarks), landmarks.shape[1], landmarks.device)
+        activation = ACTIVATIONS[self.activation]
+        tempering = resolve_tempering(self.tempering, self.depth)
+        kernel = build_deep_kernel(landmarks, activation, self.depth, sigma, tempering)
+        level = sampled_level(kernel, activation, self.n_components, landmarks, generator)
+        self._kernel = _map(lambda t: to_numpy(t.to(landmarks)), kernel) if kernel.roots else None
+        self._levels, self.sigma_ = _map(to_numpy, [level]), to_numpy(sigma)[()]
         self.landmarks_: np.ndarray | None = to_numpy(landmarks)
         self.tempering_: float | None = tempering
-        shape = ACTIVATIONS[self.activation], self.n_components, self.depth
-        return sampled_levels(landmarks, *shape, sigma, tempering, generator), sigma
 
-    def _landmarks_and_sigma(
-        self, rows: Any, order: np.ndarray, device: torch.device
-    ) -> tuple[Tensor, float]:
-        if self.landmarks is not None:
-            landmarks = vars(self).pop("_own_landmarks").to(device, copy=True)
-            if self.depth > 1 and len(landmarks) == 1:
-                raise ValueError("Features with depth > 1 need at least 2 landmarks; got 1.")
-            return landmarks, self._sigma(landmarks)
-        if len(order) == 1:
-            raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
-        # One level only needs the landmarks' mean, and then they are plain rows.
-        wanted = self.n_landmarks * (_ROWS_PER_LANDMARK if self.depth > 1 else 1)
-        size = max(self.n_landmarks, sample_size("auto", wanted, 8 * rows.shape[1]))
-        landmarks = cluster_centres(_take(rows, order[:size], device), self.n_landmarks)
-        return landmarks, self._sigma(_take(rows, order[:_ROWS_FOR_SIGMA], device).to_dense())
-
-    def _fit_levels(
+    def _fit_weights(
         self, rows: Any, order: np.ndarray, reading: Reading, generator: Generator
-    ) -> tuple[list[Level], float]:
-        targets, (n_rows, width) = self._encode(reading.y), rows.shape
+    ) -> None:
+        targets, (n_rows, width) = encode(reading.y, self.task), rows.shape
         stored = 3 * rows.nnz // n_rows if scipy.sparse.issparse(rows) else width
-        order = order[: sample_size(self.max_samples, n_rows, stored + self.n_components)]
+        order = order[: sample_size(self.max_samples, stored + self.n_components)]
         sizes = len(order), stored, self.n_components, count_outputs(targets)
         require_fitting_memory(*sizes, rows.dtype.itemsize, reading.device)
-        few = _take(rows, order[:_ROWS_FOR_SIGMA], reading.device).to_dense()
-        sigma = self._sigma(few)
-        sharpness = min(default_sigma(few, self.depth) / sigma, 1e6)
-        self.landmarks_ = self.tempering_ = None
-        return fitted_levels(
+        few = _take(rows, order[: rows_for_scales(width)], reading.device).to_dense()
+        automatic = default_sigma(few, self.depth)
+        sigma = automatic if isinstance(self.sigma, str) else resolve_sigma(self.sigma, few, 0)
+        levels = fitted_levels(
             _take(rows, order, reading.device),
-            goal_of(targets, order, few),
+            objective_for(targets, order, few),
             ACTIVATIONS[self.activation],
             self.n_components,
             self.depth,
-            sharpness,
+            min(float((automatic / sigma).norm()) / (automatic / sigma).numel() ** 0.5, 1e6),
             generator,
-        ), sigma
+        )
+        self._levels, self.sigma_ = _map(to_numpy, levels), to_numpy(sigma)[()]
+        self._kernel = self.landmarks_ = self.tempering_ = None
 
     def _features(self, parts: Iterable[Any], n_rows: int | None) -> np.ndarray:
         """Map consecutive parts of the layer."""
         device, n_columns = self._extractor.compute_device, self._n_features_out
-        levels = [Level(*(to_tensor(part, device) for part in level)) for level in self._levels]
-        activation, dtype = ACTIVATIONS[self._activation], levels[0].weight.dtype
+        stored = _map(lambda part: to_tensor(part, device), [self._kernel or [], self._levels])
+        kernel, levels = DeepKernel(*stored[0]) if stored[0] else None, stored[1]
+        activation, dtype = ACTIVATIONS[self._activation], levels[0][0].dtype
         output = Output(n_rows, n_columns, dtype)
         for part in parts:
             stored = n_columns + (0 if scipy.sparse.issparse(part) else part.shape[1])
             for block in memory.blocks(part.shape[0], memory.block_rows(stored * dtype.itemsize)):
                 rows = _take(part, block, device)
-                write_features(rows, levels, activation, output.next(len(rows)))
+                write_features(rows, kernel, levels, activation, output.next(len(rows)))
         return output.array()
+
+
+def _map(function: Callable[[Any], Any], nested: Any) -> Any:
+    """Convert the arrays in nested sequences, which become plain lists."""
+    is_sequence = isinstance(nested, list | tuple)
+    return [_map(function, part) for part in nested] if is_sequence else function(nested)
 
 
 def _take(rows: Any, which: slice | np.ndarray, device: torch.device) -> Tensor:

@@ -1,7 +1,9 @@
 """Supervised initialisation, as a transformer and as a skorch callback."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,30 +15,32 @@ from sklearn.base import (
     is_regressor,
 )
 from sklearn.metrics import r2_score
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_consistent_length, check_is_fitted
+from sklearn.pipeline import make_pipeline
+from sklearn.utils import ClassifierTags, Tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_consistent_length
 from skorch.callbacks import Callback
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ._base import NetworkEstimator
+from ._deep.draws import generator_for
+from ._deep.objectives import count_outputs
+from ._init.head import class_probabilities, output_columns
 from ._init.modules import copy_state, mlp
-from ._init.outputs import output_columns, predicted_classes
-from ._init.rows import Sample
-from ._init.sampling import count_outputs, generator_for
-from ._init.setting import READOUTS, Initialization, Recipe
-from ._init.taps import Tap, own_feeder
-from ._inputs.sources import check_fixed_order, count_rows, join_labels, open_source
-from ._inputs.tables import Labels
+from ._init.reading import mean_vector
+from ._init.sample import Sample
+from ._init.setting import READOUTS, Initialization, InitParams
+from ._inputs.sources import check_fixed_order, open_source
 from ._inputs.validation import validate
-from ._layers.probe import ShapeProbe, failure
+from ._layers.extractor import LayerExtractor
+from ._layers.probe import ShapeProbe
 from ._models.copies import eval_copy
+from ._models.feeding import device_of
 from ._models.unwrapping import preprocess, unwrap
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_count, resolve_device
 from ._utils.modes import default_modes
-from ._utils.output import Output
-from ._utils.randomness import OwnRandomness
 from ._utils.targets import TASKS, Targets, check_classes_seen, check_targets, encode
 
 
@@ -135,20 +139,13 @@ class SupervisedKernelInit(
         self.initialize()
         is_bare = self.network is None or isinstance(self.network, nn.Module)  # It may be lazy.
         transformers, module = ([], self.network) if is_bare else unwrap(self.network)
-        self._transformers = copy.deepcopy(transformers)
-        X = preprocess(
-            self._transformers, validate(self, X, reset=True, plain=self.network is None)
-        )
+        X = preprocess(transformers, self._validate(X, reset=True))
         run = self._initialized_copy(module, X, y, self.task)
-        self._taps: dict[str, tuple[Any, ...]] = {
-            "hidden": tuple(run.tap(run.head)),
-            "output": tuple(run.tap(None)),
-        }
-        self._link = None if run.head is None else run.wirings[run.head].activation
-        self._casts, self._batch_rows = run.probe.feeder.casts, run.batch_rows
-        hidden = run.tap(run.head).vectors(run.probe.feeder, run.probe.sample)
-        self._n_features_out, self._dtype = hidden.shape[1], hidden.dtype
-        self.module_: nn.Module = run.probe.module
+        self._head, self._link = run.head, run.wirings[run.head].link if run.head else None
+        self.module_ = run.probe.module
+        extractor = run.reader.extractor([run.head, None])
+        self._extractor = replace(extractor, transformers=copy.deepcopy(transformers))
+        self._n_features_out = run.reader.read(run.head, 2, self._hidden_pooling()).shape[1]
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -159,39 +156,43 @@ class SupervisedKernelInit(
     @default_modes()
     def transform(self, X: Any) -> np.ndarray:
         """Return what enters the output layer, averaged over any positions or tokens."""
-        check_is_fitted(self)
-        output = Output(count_rows(X), self._n_features_out, self._dtype)
-        for hidden, _ in self._read("hidden", X, any_order=False):
-            if hidden.shape[1] != self._n_features_out:
-                raise ValueError(
-                    f"These rows give {hidden.shape[1]} features, and those of fit gave "
-                    f"{self._n_features_out}. Resize them to the shape that fit saw."
-                )
-            output.next(len(hidden)).copy_(hidden)
-        return output.array()
+        extractor, X = self._reader(X, hidden=True)
+        hidden = extractor.apply(_only_layer, X)
+        if hidden.shape[1] != self._n_features_out:
+            raise ValueError(
+                f"These rows give {hidden.shape[1]} features, and those of fit gave "
+                f"{self._n_features_out}. Resize them to the shape that fit saw."
+            )
+        return hidden
 
     @default_modes()
-    def score(self, X: Any, y: Any = None) -> float:
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the classes or targets that the network gives as it was initialised."""
+        extractor, X = self._reader(X, hidden=False)
+        return self._predictions(extractor.apply(_only_layer, X))
+
+    @available_if(lambda self: vars(self).get("task_", self.task) != "regression")
+    @default_modes()
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return the network's probability of each of ``classes_``."""
+        extractor, X = self._reader(X, hidden=False)
+        return self._probabilities(extractor.apply(_only_layer, X))
+
+    @default_modes()
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the accuracy or R² of the network as it was initialised."""
-        check_is_fitted(self)
-        parts, labels = zip(*self._read("output", X, any_order=y is None), strict=True)
-        outputs = to_numpy(torch.cat(parts))
-        y = check_targets(join_labels(labels) if y is None else y)
-        check_consistent_length(outputs, y)
+        extractor, X = self._reader(X, hidden=False)
+        outputs, y = extractor.apply_with_targets(_only_layer, X, y)
+        y = check_targets(y)
+        check_consistent_length(outputs, y, sample_weight)
         if self.classes_ is None:
-            return float(r2_score(y, outputs))
+            return float(r2_score(y, self._predictions(outputs), sample_weight=sample_weight))
         check_classes_seen(self.classes_, y)
-        columns = output_columns(Targets(self.task_, y, self.classes_), outputs.shape[1])
-        if columns is None:
-            raise ValueError(
-                f"The network has {outputs.shape[1]} outputs, which cannot stand for "
-                f"{len(self.classes_)} classes. Score a model on the output of transform instead."
-            )
-        return float(np.mean(predicted_classes(outputs, self.classes_, columns, self._link) == y))
+        return float(np.average(self._predictions(outputs) == y, weights=sample_weight))
 
     def initialize(self) -> Self:
         """Forget the last fit. skorch calls this whenever it makes new weights."""
-        for name in [name for name in vars(self) if name.endswith("_")]:
+        for name in [name for name in vars(self) if name.endswith(("_", "_extractor"))]:
             delattr(self, name)
         return self
 
@@ -205,12 +206,10 @@ class SupervisedKernelInit(
         if len(net.history) == 0 and not hasattr(self, "initialized_layers_"):
             self._initialize_net(net, net.get_split_datasets(X, y)[0])
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "module_")
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.target_tags.multi_output = True
+        tags.classifier_tags = ClassifierTags()  # Expected wherever there is predict_proba.
         return tags
 
     @default_modes()
@@ -244,30 +243,60 @@ class SupervisedKernelInit(
         targets = encode(sample.labels if y is None else y, task)
         check_consistent_length(range(sample.n_total), targets.values)
 
-        with OwnRandomness(seed=generator.initial_seed()).active():
-            if module is None:
-                module = mlp(sample.two_rows(), self.hidden_layer_sizes, count_outputs(targets))
-            else:
-                module = eval_copy(module)
-        recipe = Recipe(self.layers, self.method, self.readout, self.n_landmarks, self.max_samples)
-        run = Initialization(
-            ShapeProbe(module.to(device), sample.two_rows()), sample, targets, recipe, generator
-        )
+        if module is None:
+            shape = sample.table.sample(), self.hidden_layer_sizes, count_outputs(targets)
+            module = mlp(*shape, generator)
+        else:
+            module = eval_copy(module)
+        if device is None and device_of(module).type == "mps":  # It has no float64.
+            device = torch.device("cpu")
+        probe = ShapeProbe(module.to(device), sample.table.sample())
+        params = InitParams(*(getattr(self, name) for name in InitParams._fields))
+        run = Initialization(probe, sample, targets, params, generator)
         run.run()
         self.initialized_layers_, self.skipped_layers_ = run.chosen, run.skipped
         self.task_, self.classes_ = targets.task, targets.classes
         return run
 
-    def _read(self, place: str, X: Any, *, any_order: bool) -> Iterator[tuple[Tensor, Labels]]:
-        X = preprocess(
-            self._transformers, validate(self, X, reset=False, plain=self.network is None)
-        )
-        tap, feeder = Tap(*self._taps[place]), own_feeder(self.module_, self._casts)
-        for batch, labels in open_source(X, self.module_, any_order=any_order).batches(
-            self._batch_rows
-        ):
-            try:
-                vectors = tap.vectors(feeder, batch)
-            except RuntimeError as error:
-                raise failure(error, batch) from error
-            yield vectors, labels
+    def _validate(self, X: Any, *, reset: bool) -> Any:
+        return validate(self, X, reset=reset, plain=self.network is None)
+
+    def _hidden_pooling(self) -> Callable[[Tensor], Tensor]:
+        if self._head is None:
+            return _unchanged
+        return partial(mean_vector, self.module_.get_submodule(self._head))
+
+    def _reader(self, X: Any, *, hidden: bool) -> tuple[LayerExtractor, Any]:
+        """Return an extractor of the last hidden layer or of the output, and X as it takes it."""
+        extractor = self._fitted_extractor()
+        X = self._validate(X, reset=False)
+        name, pooling = (0, self._hidden_pooling()) if hidden else (-1, _unchanged)
+        if not extractor.plan:
+            # It was stored without one.
+            network = make_pipeline(*extractor.transformers, self.module_)
+            extractor = replace(extractor, network=network).fit(X)
+        return extractor.select([extractor.layers[name]], pooling), X
+
+    def _predictions(self, outputs: np.ndarray) -> np.ndarray:
+        if self.classes_ is None:
+            return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+        return self.classes_[self._probabilities(outputs).argmax(1)]
+
+    def _probabilities(self, outputs: np.ndarray) -> np.ndarray:
+        assert self.classes_ is not None
+        columns = output_columns(Targets(self.task_, outputs, self.classes_), outputs.shape[1])
+        if columns is None:
+            raise ValueError(
+                f"The network has {outputs.shape[1]} outputs, which cannot stand for "
+                f"{len(self.classes_)} classes. Fit a model on the output of transform instead."
+            )
+        return class_probabilities(outputs, columns, self._link)
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _only_layer(block: dict[str, Tensor]) -> np.ndarray:
+    (rows,) = block.values()
+    return to_numpy(rows)

@@ -29,6 +29,10 @@ def migrate(state: State) -> State:
 
 def _from_format_1(state: State) -> None:
     _kernels_from_format_1(state)
+    if "_levels" in state:
+        _deep_features_from_format_1(state)
+    if "_taps" in state:
+        _start_from_format_1(state)
     if "_plan" in state and "pooling_" in state:
         state["_extractor"] = _extractor_from_format_1(state)
 
@@ -39,6 +43,29 @@ def _kernels_from_format_1(state: State) -> None:
     if "_projection" in state:
         added = {"kernel": "rbf", "column_scales": None, "sparse": False, "anchors_key": None}
         state["_projection"] = state["_projection"] | added
+
+
+def _deep_features_from_format_1(state: State) -> None:
+    """Its hidden levels had finite width, so they stay a stack of affine maps."""
+    state["_kernel"] = None
+    state["_levels"] = [
+        [weight @ landmarks[0] if landmarks else weight, bias]
+        for weight, bias, *landmarks in state["_levels"]
+    ]
+
+
+def _start_from_format_1(state: State) -> None:
+    """It noted no shapes, so its extractor has no plan until it is given rows."""
+    head, side, _ = state.pop("_taps")["hidden"]
+    call = "@0" if head in ("input", "output") else ""
+    state["_head"] = head if side == "input" else None
+    state["_extractor"] = {
+        "layers": [f"{head}{call}:input" if head else side, "output"],
+        "pooling": "flatten",
+        "transformers": state.pop("_transformers"),
+    }
+    for name in ("_casts", "_batch_rows", "_dtype"):
+        del state[name]
 
 
 def _extractor_from_format_1(state: State) -> State:

@@ -1,44 +1,111 @@
-"""The infinite-width limit of deep features (Mitrovic et al., section 2).
+"""The infinite-width limit of a deep network (Mitrovic et al., section 2).
 
-Each level's covariance C_l(x, x') = mean_ξ k_l(x, ξ) k_l(x', ξ) is an inner product of vectors
-with one entry for each landmark, and k_{l+1} is the activation's kernel of those vectors.
+A level's covariance C_l is an inner product of vectors with one entry for each landmark, and
+k_{l+1} is the activation's kernel of those vectors.
 """
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from .activations import Activation
-from .deep_features import centred, usable_width
-from .landmark_weights import tempering_root
-from .ridge import reciprocal
+from .activations import Activation, squared_norms
+from .ridge import affine, reciprocal
 
-_NOISE = 1e-13
+# Smaller eigenvalues add nothing to C_l, and G⁻ᵗ would amplify float32's rounding along them.
+_NEGLIGIBLE_EIGENVALUE = 1e-7
 
 
-class DeepKernel:
-    """The map whose images, under the activation's kernel, give the deep kernel."""
+class DeepKernel(NamedTuple):
+    """The levels of a deep kernel. Each list has an entry for every level below the last."""
 
-    def __init__(
-        self, landmarks: Tensor, activation: Activation, depth: int, sigma: float, tempering: float
-    ) -> None:
-        self._kernel = activation.kernel
-        self._mean = centred(landmarks)[1]
-        self._sigma = usable_width(sigma, landmarks)
-        self._levels: list[tuple[Tensor, Tensor, Tensor | None, Tensor]] = []
-        embedded = self.embed(landmarks)
-        for _ in range(depth - 1):
-            deviations, mean = centred(self._kernel(embedded, embedded))
-            gram = deviations - deviations.mean(1, keepdim=True)
-            root = tempering_root(gram, tempering, _NOISE)
-            raw = gram if root is None else gram @ root
-            scale = activation.sampled_gain(depth) * reciprocal(raw.square().sum(1).mean().sqrt())
-            self._levels.append((embedded, mean, root, scale))
-            embedded = raw * scale
+    origin: Tensor
+    sigma: Tensor
+    landmarks: Sequence[Tensor]
+    """The landmarks' own vectors."""
+    means: Sequence[Tensor]
+    roots: Sequence[Tensor]
+    """A row's vector at the next level is root · (k_l(x, Ξ) - mean)."""
 
-    def embed(self, rows: Tensor) -> Tensor:
+    def similarities(self, rows: Tensor, activation: Activation) -> Tensor:
+        """Return k_l(x, Ξ), up to a constant, for the level below the last."""
+        if rows.is_sparse:
+            scaled = rows * (1 / self.sigma), self.origin / self.sigma
+            found = _kernel_of_sparse_rows(*scaled, self.landmarks[0], activation)
+        else:
+            found = activation.kernel((rows - self.origin).div_(self.sigma), self.landmarks[0])
+        for mean, root, landmarks in zip(self.means, self.roots, self.landmarks[1:], strict=False):
+            found = activation.kernel(affine(found.sub_(mean), root), landmarks)
+        return found
+
+    def embed(self, rows: Tensor, activation: Activation) -> Tensor:
         """Return vectors whose inner products are the last level's covariance."""
-        embedded = (rows - self._mean) / self._sigma
-        for landmarks, mean, root, scale in self._levels:
-            similarities = self._kernel(embedded, landmarks).sub_(mean)
-            similarities -= similarities.mean(1, keepdim=True)
-            embedded = (similarities if root is None else similarities @ root).mul_(scale)
-        return embedded
+        if not self.roots:
+            return (rows - self.origin) / self.sigma
+        return affine(self.similarities(rows, activation).sub_(self.means[-1]), self.roots[-1])
+
+
+def _kernel_of_sparse_rows(
+    rows: Tensor, shift: Tensor, landmarks: Tensor, activation: Activation
+) -> Tensor:
+    """Return the kernel of ``rows - shift``, which would be dense."""
+    squares = affine(rows * rows, torch.ones_like(shift)[None])
+    variances = (squares - 2 * affine(rows, shift[None]) + shift @ shift).clamp_(min=0)
+    covariances = affine(rows, landmarks, -landmarks @ shift)
+    return activation.expectation(variances, squared_norms(landmarks), covariances)
+
+
+def build_deep_kernel(
+    landmarks: Tensor, activation: Activation, depth: int, sigma: Tensor, tempering: float
+) -> DeepKernel:
+    """Work out each level on the landmarks, in float64."""
+    sigma = usable_sigma(sigma, landmarks)
+    deviations, origin = _centred(landmarks)
+    vectors, levels = deviations.double() / sigma, []
+    for _ in range(depth - 1):
+        deviations, mean = _centred(activation.kernel(vectors, vectors))
+        root = covariance_root(deviations - deviations.mean(1, keepdim=True), tempering)
+        spread = squared_norms(deviations @ root.T).mean().sqrt()
+        root *= activation.sampled_rms(depth) * reciprocal(spread) * (spread > 1e-20)
+        levels.append((vectors, mean, root))
+        vectors = deviations @ root.T
+    return DeepKernel(
+        origin.double(), sigma, *([level[part] for level in levels] for part in range(3))
+    )
+
+
+def covariance_root(gram: Tensor, tempering: float) -> Tensor:
+    """Return R such that C_l(x, x') = k_l(x, Ξ) G⁻ᵗ k_l(Ξ, x') / M is R k_l(Ξ, x) · R k_l(Ξ, x').
+
+    G is the M landmarks' centred Gram matrix. With t = 0 this is the paper's mean over ξ of
+    k_l(x, ξ) k_l(x', ξ).
+    """
+    if tempering == 0:
+        root = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    else:
+        values, vectors = torch.linalg.eigh(gram)
+        kept = values > _NEGLIGIBLE_EIGENVALUE * values[-1].abs()
+        root = vectors * torch.where(kept, values ** (-tempering / 2), 0) @ vectors.T
+    return (root - root.mean(1, keepdim=True)) / math.sqrt(len(gram))
+
+
+def default_tempering(depth: int) -> float:
+    """Return a t that keeps the spectrum's total power, (2 - t)^(depth - 1), below 1.5."""
+    return 1 - 0.4 / max(depth - 1, 1)
+
+
+def usable_sigma(sigma: Tensor, landmarks: Tensor) -> Tensor:
+    """Keep σ above the rounding error of each column, below which weights would only overflow."""
+    limits = torch.finfo(landmarks.dtype)
+    rounding = limits.eps * landmarks.abs().amax(0).double()
+    return rounding.maximum(sigma.to(rounding)).clamp_(limits.tiny**0.5, limits.max**0.5)
+
+
+def _centred(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the rows less their mean, and the mean. Columns that vary by rounding give zeros."""
+    deviations = rows - rows[0]
+    deviations *= deviations.abs().amax(0) > 8 * torch.finfo(rows.dtype).eps * rows[0].abs()
+    shift = deviations.mean(0)
+    return deviations.sub_(shift), rows[0] + shift

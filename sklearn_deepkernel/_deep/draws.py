@@ -1,9 +1,23 @@
 """Random draws. They are made on the CPU, so a seed gives the same weights on every device."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
+
+from .._utils.randomness import seed_of
+
+
+def generator_for(random_state: Any) -> Generator:
+    """Return a private generator, so that no global one is drawn from."""
+    return Generator().manual_seed(seed_of(random_state))
+
+
+def shuffled(n_rows: int, generator: Generator) -> np.ndarray:
+    """Return the positions of the rows in random order."""
+    return torch.randperm(n_rows, generator=generator, device="cpu").numpy()
 
 
 def gaussian(*shape: int, like: Tensor, generator: Generator) -> Tensor:

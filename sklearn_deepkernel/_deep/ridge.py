@@ -1,109 +1,102 @@
-"""Ridge regression through the principal axes of the rows, for any number of targets."""
+"""Ridge regression for any number of targets, on columns that may come a few at a time."""
+
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from .._utils.memory import blocks, empty
 from .._utils.products import inner
-from .goals import Goal
-
-_MAX_DIMENSIONS = 2048
-_MAX_BASIS_ENTRIES = 2**26
-_CACHED_ROWS = 256
+from .objectives import Objective
 
 
 class Ridge:
-    """One factorisation of the rows, which serves every penalty and every set of targets.
+    """The second moments of some rows, which serve every penalty and every set of targets.
 
-    The rows are scaled to unit mean variance, so a penalty means the same at any scale.
-    `equalize` first gives all columns one range.
+    A penalty is relative to the columns' mean variance, so it means the same at any scale.
+    `max_width` leaves room for `add`.
     """
 
-    def __init__(self, rows: Tensor, *, center: bool, equalize: bool = False) -> None:
-        self.center = center
-        self.mean = rows.mean(0) * center
+    def __init__(self, rows: Tensor, *, center: bool = True, max_width: int = 0) -> None:
+        width = max(max_width, rows.shape[1])
+        self.center, self._width = center, 0
         extent = rows.amax(0) - rows.amin(0) if center else rows.abs().amax(0)
-        varies = extent > 8 * torch.finfo(rows.dtype).eps * self.mean.abs()
-        factors = varies * reciprocal(extent if equalize else extent.amax())
-        self._columns = empty(rows.shape[::-1], rows.dtype, rows.device)
-        for block in blocks(len(rows), _CACHED_ROWS):
-            self._columns[:, block] = (rows[block] - self.mean).mul_(factors).T
+        self._unit = reciprocal(extent.amax())  # So that squares stay within float32.
+        # Moments are quickest from the one layout, and scores from the other.
+        self._columns = empty((width, len(rows)), rows.dtype, rows.device)
+        self._parts: list[Tensor] = []
+        self._moments = rows.new_empty(width, width, dtype=torch.float64)
+        self.mean = rows.new_empty(0)
+        self.add(rows)
 
-        covariance = rows.new_empty(len(factors), len(factors), dtype=torch.float64)
-        for block in blocks(len(factors), 128):
-            extend_moments(covariance, self._columns, block)
-        variances, axes = torch.linalg.eigh(covariance)
+    def add(self, rows: Tensor) -> None:
+        """Take in further columns of the same rows."""
+        mean = rows[0] + (rows[:4096] - rows[0]).mean(0) if self.center else rows[0] * 0
+        centred = torch.sub(rows, mean, out=empty(rows.shape, rows.dtype, rows.device))
+        shift = centred.mean(0) * self.center  # In two steps, a constant column becomes zero.
+        start, self._width = self._width, self._width + rows.shape[1]
+        for block in blocks(len(rows), 512):
+            self._columns[start : self._width, block] = (
+                centred[block].sub_(shift).mul_(self._unit).T
+            )
+        for block in blocks(rows.shape[1], 256):
+            new = slice(start + block.start, start + block.stop)
+            products = inner(self._columns[: new.stop], self._columns[new]) / len(rows)
+            self._moments[: new.stop, new], self._moments[new, : new.stop] = products, products.T
+        self._parts.append(centred)
+        self.mean = torch.cat([self.mean, mean + shift])
+
+    def solve(
+        self, objective: Objective, penalty: float, n_steps: int, scores: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the weights, biases and scores of least loss. `scores` is a warm start."""
+        moments = self._moments[: self._width, : self._width].clone()
+        moments.diagonal().add_(penalty * moments.diagonal().mean() + 1e-30)
+        factors = torch.linalg.lu_factor(moments)  # Rounding may leave it indefinite.
+
+        def fit(targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            mean = targets.mean(1) * self.center
+            weight = torch.linalg.lu_solve(*factors, self._covariances(targets)).T.to(targets)
+            scores = linear_scores(self._parts, weight, mean)
+            weight *= self._unit
+            return weight, mean - weight @ self.mean, scores
+
+        scores = torch.zeros_like(objective.values) if scores is None else scores
+        return fit(objective.squared_hinge_targets(lambda t: fit(t)[2], scores, n_steps))
+
+    def principal_axes(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the variances, whose mean is one, their axes, and the targets' covariances."""
+        variances, axes = torch.linalg.eigh(self._moments[: self._width, : self._width])
         scale = reciprocal(variances.mean()).sqrt()
-        self._axes = axes.T.flip(0) * scale
-        self.variances = variances.flip(0).clamp_(min=0) * scale**2
-        self.axes = self._axes * factors  # As weights on the rows that were given.
+        axes = axes.T.flip(0) * scale
+        loadings = (axes @ self._covariances(targets)).T
+        return variances.flip(0).clamp_(min=0) * scale**2, axes * self._unit, loadings
 
-    def loadings(self, targets: Tensor) -> Tensor:
-        """Return the covariance of each row of targets with each principal component."""
+    def _covariances(self, targets: Tensor) -> Tensor:
         centred = targets - targets.mean(1, keepdim=True) * self.center
-        return inner(self._columns, centred).T.double() @ self._axes.T / targets.shape[1]
-
-    def solve(self, targets: Tensor, penalty: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weights and biases that fit targets of shape (outputs, n)."""
-        weight = (self.loadings(targets) / (self.variances + penalty) @ self.axes).to(targets.dtype)
-        return weight, targets.mean(1) * self.center - weight @ self.mean
-
-    def best_penalty(self, targets: Tensor, new_rows: Tensor, new_targets: Tensor) -> Tensor:
-        """Return the penalty with which a fit to the targets has the least error on new rows."""
-        loadings = self.loadings(targets).to(targets.dtype)
-        components = inner(new_rows - self.mean, self.axes.to(targets.dtype))
-        wanted = new_targets.T.double() - targets.mean(1) * self.center
-        penalties = torch.logspace(-5, 2, 15, dtype=torch.float64, device=targets.device)
-        errors = [
-            torch.dist(inner(components, loadings / shrunk.to(targets.dtype)).double(), wanted)
-            for shrunk in self.variances + penalties[:, None]
-        ]
-        return penalties[torch.stack(errors).argmin()]
+        return inner(self._columns[: self._width], centred).double() / targets.shape[1]
 
 
-def extend_moments(moments: Tensor, columns: Tensor, new: slice) -> None:
-    """Enter the mean products of the new columns with themselves and with all earlier ones."""
-    products = inner(columns[: new.stop], columns[new]) / columns.shape[1]
-    moments[: new.stop, new] = products
-    moments[new, : new.stop] = products.T
+def linear_scores(parts: list[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
+    """Return the scores, of shape (outputs, n), of rows whose columns come in parts."""
+    terms = map(inner, parts, weight.split([part.shape[1] for part in parts], 1))
+    return reduce(Tensor.add_, terms).add_(bias).T.contiguous()
 
 
-def narrowed(rows: Tensor, goal: Goal, *, center: bool) -> tuple[Tensor, Tensor | None]:
-    """Return dense rows that are narrow enough to factorise, and their basis if they need one.
-
-    The basis spans landmark rows and the targets' mean directions. It loses nothing when all the
-    rows are landmarks.
-    """
-    n_rows, width = rows.shape
-    dimensions = min(n_rows, _MAX_DIMENSIONS, max(_MAX_BASIS_ENTRIES // width, 128))
-    if width <= max(dimensions, 128):
-        return rows.to_dense(), None
-    chosen = torch.arange(n_rows - dimensions, n_rows, device=rows.device)
-    spanning = rows.index_select(0, chosen).to_dense()
-    mean = spanning.mean(0) * center
-    spanning -= mean
-    if dimensions < n_rows:
-        weights = goal.values - goal.values[:, goal.fitted].mean(1, keepdim=True)
-        weights[:, : goal.n_held_out] = 0
-        spanning = torch.cat([(rows.t() @ weights.T).T, spanning])[:dimensions]
-    spanning *= reciprocal(spanning.abs().amax(1, keepdim=True))
-    basis = torch.linalg.qr(spanning.T).Q.T.contiguous()
-    return affine(rows, basis), basis
-
-
-def without_outliers(rows: Tensor, goal: Goal) -> tuple[Tensor, Goal]:
-    """Drop the few rows that lie ten times further out than the rest, such as those with -999.
-
-    Second moments would be theirs alone. A class that mostly lies out there is kept.
-    """
-    mean = rows[:4096].mean(0)
-    radii = torch.cat([(part - mean).abs_().amax(1) for part in rows.split(_CACHED_ROWS)])
-    bulk = radii.sort().values[int(0.98 * (len(rows) - 1))]
-    far = (radii > 10 * bulk) & (bulk > 0)
-    if goal.is_classes:
-        distant_classes = 2 * goal.values[:, far].sum(1) > goal.values.sum(1)
-        far &= ~goal.values[distant_classes].any(0)
-    return (rows[~far], goal.where(~far)) if far.any() else (rows, goal)
+def held_out_penalty(
+    rows: Tensor, objective: Objective, ridge: Ridge, spectrum: tuple[Tensor, Tensor, Tensor]
+) -> float:
+    """Return the penalty whose least-squares fit has the least error on the held-out rows."""
+    variances, axes, loadings = spectrum
+    components = inner(rows[objective.held_out] - ridge.mean, axes.to(rows.dtype))
+    mean = objective.values[:, objective.fitted].mean(1) * ridge.center
+    wanted = objective.values[:, objective.held_out].T - mean
+    penalties = torch.logspace(-5, 2, 15, dtype=torch.float64, device=rows.device)
+    errors = [
+        torch.dist(inner(components, (loadings / shrunk).to(rows.dtype)), wanted)
+        for shrunk in variances + penalties[:, None]
+    ]
+    return float(penalties[torch.stack(errors).argmin()])
 
 
 def affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

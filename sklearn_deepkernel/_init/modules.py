@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Generator, nn
 
 from .._inputs.tables import PLAIN, Batch
 from .._utils import memory
 from .._utils.checks import check_count
 
 
-def mlp(sample: Batch, hidden_layer_sizes: Any, n_outputs: int) -> nn.Sequential:
+def mlp(
+    sample: Batch, hidden_layer_sizes: Any, n_outputs: int, generator: Generator
+) -> nn.Sequential:
     """Return a ReLU network for such rows: float64 if they are, and otherwise float32."""
     if PLAIN not in sample:
         raise ValueError("X has named inputs, so it needs a network that takes them.")
@@ -28,7 +30,9 @@ def mlp(sample: Batch, hidden_layer_sizes: Any, n_outputs: int) -> nn.Sequential
     memory.require(n_weights * dtype.itemsize, what, "Lower hidden_layer_sizes.")
     layers: list[nn.Module] = [nn.Flatten()] if rows.ndim > 2 else []
     for shape in shapes:
-        layers += [nn.Linear(*shape, dtype=dtype, device="cpu"), nn.ReLU()]
+        layers += [nn.utils.skip_init(nn.Linear, *shape, dtype=dtype), nn.ReLU()]
+        for tensor in layers[-2].parameters():  # torch's default, from our own generator.
+            nn.init.uniform_(tensor, -(shape[0] ** -0.5), shape[0] ** -0.5, generator)
     return nn.Sequential(*layers[:-1]).eval()
 
 

@@ -15,10 +15,11 @@ from .._layers.probe import ShapeProbe
 from .._layers.tracing import entries, main_tensor
 
 SETTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LINKS = ("sigmoid", "softmax", "log_softmax")
 _NON_LINEARITIES = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "hardtanh", "softplus"),
     *("gelu", "silu", "mish", "hardswish", "elu", "selu", "celu"),
-    *("sigmoid", "tanh", "softmax", "log_softmax"),
+    *("tanh", *_LINKS),
 }
 
 
@@ -33,10 +34,14 @@ class Wiring:
     added: bool = False
     """Whether it joins a skip connection before that."""
     reaches_output: bool = False
+    link: str | None = None
+    """The last softmax, log-softmax or sigmoid that it goes through."""
+    logits: Tensor | None = None
+    """What that function was given."""
 
 
-def trace_wiring(probe: ShapeProbe) -> dict[str, Wiring]:
-    """Return the wiring of each linear or convolutional layer that runs, in execution order."""
+def trace_wiring(probe: ShapeProbe) -> tuple[dict[str, Wiring], Any]:
+    """Return the wiring of each Linear or Conv layer in execution order, and the output."""
     follower = _Follower()
     handles = [
         layer.register_forward_hook(partial(follower.start, name))
@@ -52,7 +57,7 @@ def trace_wiring(probe: ShapeProbe) -> dict[str, Wiring]:
             handle.remove()
     for name, _ in follower.sources(main_tensor(output)):
         follower.wirings[name].reaches_output = True
-    return follower.wirings
+    return follower.wirings, main_tensor(output)
 
 
 class _Follower(TorchFunctionMode):
@@ -84,6 +89,11 @@ class _Follower(TorchFunctionMode):
         for name in {name for name, activated in marks if not activated}:
             gated = operation == "mul" and (name, True) in marks
             self._note(self.wirings[name], operation, len(operands), gated)
+        for wiring in (self.wirings[name] for name, _ in marks):
+            if operation in _LINKS:
+                wiring.link, wiring.logits = operation, operands[0]
+            elif (wiring.link, operation) == ("softmax", "log"):
+                wiring.link = "log_softmax"
         if operation in _NON_LINEARITIES:
             marks = {(name, True) for name, _ in marks}
         for tensor in _tensors(result):

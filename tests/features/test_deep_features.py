@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.linalg
 import scipy.sparse
 import torch
 from numpy.testing import assert_allclose
@@ -52,19 +53,6 @@ def test_published_landmarks_and_width_give_the_limit(digits):
     limit = deep_kernel(X[:50], landmarks=fitted.landmarks_, sigma=fitted.sigma_)
     mapped = fitted.transform(X[:50])
     assert relative_error(mapped @ mapped.T, limit) < 0.04
-
-
-def test_second_level_follows_the_papers_formula(digits):
-    X, landmarks = digits[0][:30], digits[0][30:50]
-    rows = np.vstack([X, landmarks])
-    first = rbf_kernel(rows, landmarks, gamma=1 / 18)
-    first = first - first[30:].mean(0)
-    first -= first.mean(1, keepdims=True)
-    covariance = first @ first.T / 20
-    covariance /= covariance.diagonal()[30:].mean()  # The documented scale at depth 2 is one.
-    variances = covariance.diagonal()
-    expected = np.exp(covariance - (variances[:, None] + variances) / 2)[:30, :30]
-    assert_allclose(deep_kernel(X, landmarks=landmarks, sigma=3, tempering=0), expected)
 
 
 def test_one_level_estimates_the_rbf_kernel_better_than_rbf_sampler(digits):
@@ -235,3 +223,28 @@ def test_bad_input_is_refused_with_its_cause(digits):
             features(method=method, n_components=10**11).fit(X, y)
     with pytest.raises(MemoryError, match="DeepRBFFeatures"):
         deep_kernel(np.zeros((10**6, 1)), landmarks=X[:, :1])
+
+
+def reference_kernel(rows, landmarks, depth, sigma, tempering):
+    """The documented recursion in SciPy, with the landmarks as the last rows."""
+    M = len(landmarks)
+    K = rbf_kernel(np.vstack([rows, landmarks]), gamma=0.5 / sigma**2)
+    for _ in range(depth - 1):
+        H = np.eye(M) - 1 / M
+        centred = (K[:, -M:] - K[-M:, -M:].mean(0)) @ H
+        # Adding the constant vector makes G invertible, and the centred rows do not see it.
+        power = scipy.linalg.fractional_matrix_power(centred[-M:] + 1 / M, -tempering)
+        C = centred @ power.real @ centred.T / M
+        C *= (0.5 * 2 ** (1 / (depth - 1))) ** 2 / C.diagonal()[-M:].mean()
+        K = np.exp(C - (C.diagonal()[:, None] + C.diagonal()) / 2)
+    return K[:-M, :-M]
+
+
+@pytest.mark.parametrize(("depth", "tempering"), [(2, 0), (2, 0.5), (2, 1), (4, 0.8)])
+def test_tempering_follows_its_formula_in_the_kernel_and_the_features(digits, depth, tempering):
+    X, landmarks = digits[0][:30], digits[0][30:50]
+    options = {"depth": depth, "sigma": 3, "tempering": tempering}
+    expected = reference_kernel(X, landmarks, **options)
+    assert_allclose(deep_kernel(X, landmarks=landmarks, **options), expected, rtol=1e-6)
+    mapped = features(n_components=20_000, landmarks=landmarks, **options).fit_transform(X)
+    assert relative_error(mapped @ mapped.T, expected) < 0.01

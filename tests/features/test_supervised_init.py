@@ -267,7 +267,7 @@ def test_bad_input_is_refused_with_its_cause(split):
         (start(nn.Linear(64, 3)), "3 outputs, but y has 10 classes"),
         (start(Functional(F.relu), layers="haed"), "head"),
         (start(Functional(F.relu).requires_grad_(False)), "frozen"),
-        (start(diverged), r"'hidden\.0' has NaN"),
+        (start(diverged), r"'hidden\.0:input' contains NaN"),
         (start(nn.Linear(5, 10)), "failed on X"),
         (start(hidden_layer_sizes=(4, 0)), "hidden_layer_sizes"),
     ]

@@ -6,15 +6,19 @@ Targets and scores have one row for each output, so that sums over classes run a
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from .._utils.arrays import to_tensor
+from .._utils.targets import Targets
 
 _MARGIN = 2.0  # The gap between targets of +1 and -1.
 _MAX_HELD_OUT = 1000
 
 
-class Goal(NamedTuple):
-    """The targets of rows that are in random order."""
+class Objective(NamedTuple):
+    """Squared error, or the multiclass squared hinge, on rows that are in random order."""
 
     values: Tensor
     """Class indicators or real targets, of shape (outputs, n)."""
@@ -37,16 +41,16 @@ class Goal(NamedTuple):
         """The rows to validate on: all of them, if none could be spared."""
         return slice(self.n_held_out or None)
 
-    def of(self, rows: slice) -> "Goal":
-        """Return the goal of these rows, with none held out."""
-        return Goal(self.values[:, rows].contiguous(), self.units)
+    def of(self, rows: slice) -> "Objective":
+        """Return the objective of these rows, with none held out."""
+        return Objective(self.values[:, rows].contiguous(), self.units)
 
-    def where(self, kept: Tensor) -> "Goal":
-        """Return the goal of the rows that a mask keeps."""
-        return Goal(self.values[:, kept], self.units, int(kept[: self.n_held_out].sum()))
+    def where(self, kept: Tensor) -> "Objective":
+        """Return the objective of the rows that a mask keeps."""
+        return Objective(self.values[:, kept], self.units, int(kept[: self.n_held_out].sum()))
 
     def residuals(self, scores: Tensor) -> Tensor:
-        """Return the least change to the scores that would meet the goal.
+        """Return the least change to the scores that would have no loss.
 
         A row's class must lead every other by the margin. Leading by more costs nothing, so
         the fit goes to the rows that are still in doubt.
@@ -63,10 +67,12 @@ class Goal(NamedTuple):
             level += (excess.sum(0) + own - level) / (excess.sign_().sum(0) + 1)
         return self.values * (level - own) - shifted.sub_(level).relu_()
 
-    def approach(self, fit: Callable[[Tensor], Tensor], scores: Tensor, n_steps: int) -> Tensor:
-        """Return the targets whose ridge fit best meets the goal. `fit` maps targets to scores.
+    def squared_hinge_targets(
+        self, fit: Callable[[Tensor], Tensor], scores: Tensor, n_steps: int
+    ) -> Tensor:
+        """Return the targets whose ridge fit has the least loss. `fit` maps targets to scores.
 
-        Each step fits the nearest scores that meet the goal, with Nesterov's momentum. The limit
+        Each step fits the nearest scores that have no loss, with Nesterov's momentum. The limit
         is a multiclass support vector machine with squared slack.
         """
         if not self.is_classes:
@@ -79,13 +85,17 @@ class Goal(NamedTuple):
         return targets
 
 
-def goal_for(targets: Tensor, n_classes: int | None, like: Tensor) -> Goal:
-    """Make a goal of class indices or of real columns, with the dtype and device of `like`."""
-    targets = targets.to(like.device)
-    n_held_out = min(len(targets) // 5, _MAX_HELD_OUT)
-    if n_classes is not None:
-        indicators = targets == torch.arange(n_classes, device=like.device)[:, None]
-        return Goal(indicators.to(like.dtype), None, n_held_out)
-    deviations = targets.std(0)
-    units = torch.where(deviations > 0, deviations, 1)
-    return Goal((targets / units).T.to(like.dtype).contiguous(), units.to(like.dtype), n_held_out)
+def objective_for(targets: Targets, rows: np.ndarray, like: Tensor) -> Objective:
+    """Return the objective of some rows, with the dtype and device of `like`."""
+    values = to_tensor(targets.values[rows])
+    n_held_out = min(len(rows) // 5, _MAX_HELD_OUT)
+    if targets.classes is not None:
+        indicators = values == torch.arange(len(targets.classes), device="cpu")[:, None]
+        return Objective(indicators.to(like), None, n_held_out)
+    units = torch.where((deviations := values.std(0)) > 0, deviations, 1)
+    return Objective((values / units).T.contiguous().to(like), units.to(like), n_held_out)
+
+
+def count_outputs(targets: Targets) -> int:
+    """Return the number of classes or of real targets."""
+    return targets.values.shape[1] if targets.classes is None else len(targets.classes)
