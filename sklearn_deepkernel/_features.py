@@ -13,7 +13,7 @@ from torch import Generator, Tensor
 
 from ._base import NetworkEstimator
 from ._deep.activations import ACTIVATIONS
-from ._deep.closed_form import DeepKernel, build_deep_kernel
+from ._deep.closed_form import DeepKernel, build_deep_kernel, usable_sigma
 from ._deep.draws import generator_for, shuffled
 from ._deep.fitted_weights import require_fitting_memory, sample_size
 from ._deep.landmark_weights import cluster_centres
@@ -231,7 +231,8 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         # One level only needs the landmarks' mean, and then they are plain rows.
         wanted = min(count * _ROWS_PER_LANDMARK, sample_size("auto", 8 * width))
         sample = _take(rows, order[: max(count, wanted * (self.depth > 1))], device)
-        return cluster_centres(sample, count, (sigma / sigma.amax()).to(few)), sigma
+        scales = usable_sigma(sigma, few) if sigma.ndim else few.new_ones(())
+        return cluster_centres(sample, count, scales.to(few)), sigma
 
     def _require_memory(self, n_landmarks: int, width: int, device: torch.device) -> None:
         n_inputs = width if self.depth == 1 else n_landmarks

@@ -21,7 +21,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_consistent_length
 from skorch.callbacks import Callback
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from ._base import NetworkEstimator
 from ._deep.draws import generator_for
@@ -31,13 +30,15 @@ from ._init.modules import copy_state, mlp
 from ._init.reading import mean_vector
 from ._init.sample import Sample
 from ._init.setting import READOUTS, Initialization, InitParams
-from ._inputs.sources import check_fixed_order, open_source
+from ._inputs.sources import Source, check_fixed_order
 from ._inputs.validation import validate
 from ._layers.extractor import LayerExtractor
 from ._layers.probe import ShapeProbe
 from ._models.copies import eval_copy
 from ._models.feeding import device_of
-from ._models.unwrapping import preprocess, unwrap
+from ._models.nets import fed_batches
+from ._models.steps import first_source
+from ._models.unwrapping import unwrap
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_count, resolve_device
 from ._utils.modes import default_modes
@@ -138,13 +139,14 @@ class SupervisedKernelInit(
         """Initialise a copy of the network. y may be left out if X yields the labels."""
         self.initialize()
         is_bare = self.network is None or isinstance(self.network, nn.Module)  # It may be lazy.
-        transformers, module = ([], self.network) if is_bare else unwrap(self.network)
-        X = preprocess(transformers, self._validate(X, reset=True))
-        run = self._initialized_copy(module, X, y, self.task)
+        transformers, module = ([], self.network) if is_bare else unwrap(self.network, X)
+        X = self._validate(X, reset=True)
+        source, roles = first_source(X, y, module, transformers, any_order=y is None)
+        run = self._initialized_copy(module, source, y, self.task)
         self._head, self._link = run.head, run.wirings[run.head].link if run.head else None
         self.module_ = run.probe.module
         extractor = run.reader.extractor([run.head, None])
-        self._extractor = replace(extractor, transformers=copy.deepcopy(transformers))
+        self._extractor = replace(extractor, transformers=copy.deepcopy(transformers), roles=roles)
         self._n_features_out = run.reader.read(run.head, 2, self._hidden_pooling()).shape[1]
         return self
 
@@ -225,13 +227,13 @@ class SupervisedKernelInit(
                 if is_regressor(net)
                 else task
             )
-        loader = net.get_iterator(dataset, training=True)  # It has the net's own collate_fn.
-        X = loader if isinstance(loader, DataLoader) else dataset
-        run = self._initialized_copy(net.module_, X, None, task)
+        X = fed_batches(net, net.get_iterator(dataset, training=True))
+        source, _ = first_source(X, None, net.module_, [])
+        run = self._initialized_copy(net.module_, source, None, task)
         copy_state(run.probe.module, run.steps, net.module_)
 
     def _initialized_copy(
-        self, module: nn.Module | None, X: Any, y: Any, task: str
+        self, module: nn.Module | None, source: Source, y: Any, task: str
     ) -> Initialization:
         check_choice("method", self.method, ["fitted", "sampled"])
         check_choice("readout", self.readout, list(READOUTS))
@@ -239,18 +241,18 @@ class SupervisedKernelInit(
         check_count("n_landmarks", self.n_landmarks)
         check_count("max_samples", self.max_samples, also=["auto"])
         device, generator = resolve_device(self.device), generator_for(self.random_state)
-        sample = Sample(open_source(X, module, any_order=y is None), self.max_samples, generator)
+        sample = Sample(source, module, self.max_samples, generator)
         targets = encode(sample.labels if y is None else y, task)
         check_consistent_length(range(sample.n_total), targets.values)
 
         if module is None:
-            shape = sample.table.sample(), self.hidden_layer_sizes, count_outputs(targets)
+            shape = sample.two_rows, self.hidden_layer_sizes, count_outputs(targets)
             module = mlp(*shape, generator)
         else:
             module = eval_copy(module)
         if device is None and device_of(module).type == "mps":  # It has no float64.
             device = torch.device("cpu")
-        probe = ShapeProbe(module.to(device), sample.table.sample())
+        probe = ShapeProbe(module.to(device), sample.two_rows)
         params = InitParams(*(getattr(self, name) for name in InitParams._fields))
         run = Initialization(probe, sample, targets, params, generator)
         run.run()

@@ -26,7 +26,7 @@ def cluster_centres(rows: Tensor, count: int, scales: Tensor) -> Tensor:
         return centres
     origin = torch.zeros_like(centres[0]) if rows.is_sparse else centres[0].clone()
     reach = ((centres - origin) / scales).abs().amax()
-    scales = (scales * torch.where(reach > 0, reach, 1)).expand_as(origin)
+    scales = (scales * torch.where(reciprocal(reach) > 0, reach, 1)).expand_as(origin)
     rows = rows * (1 / scales) if rows.is_sparse else (rows - origin).div_(scales)
     centres = (centres - origin) / scales
     for _ in range(_LLOYD_STEPS):

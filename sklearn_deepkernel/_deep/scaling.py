@@ -28,7 +28,8 @@ def column_scales(rows: Tensor) -> Tensor:
     where it does, so that a rare category does not outweigh everything else.
     """
     extents = rows.amax(0) - rows.amin(0)
-    varies = extents > 8 * torch.finfo(rows.dtype).eps * rows[0].abs()
+    limits = torch.finfo(rows.dtype)
+    varies = extents > (8 * limits.eps * rows[0].abs()).clamp_(min=limits.tiny / limits.eps)
     if not varies.any():
         return rows.new_ones(())
     unit_range = (rows - rows.mean(0)).mul_(reciprocal(extents))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
+from .._inputs.tables import Table
 from .._layers.extractor import LayerExtractor
 from .._layers.names import name_sites
 from .._layers.probe import ShapeProbe
@@ -34,7 +35,7 @@ class LayerInputReader:
         )
         names = list(self._names.values())
         fitted = LayerExtractor(probe.module, names, "flatten", batch_size, cache=False)
-        self._extractor = replace(fitted.fit(sample.table), module=probe.module, network=None)
+        self._extractor = replace(fitted.fit(Table(probe.sample)), module=probe.module, network=None)
 
     def extractor(self, layers: list[str | None]) -> LayerExtractor:
         """Return an extractor of these layers' inputs, where None is the network's output."""

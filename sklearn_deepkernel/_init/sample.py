@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-from torch import Generator
+from torch import Generator, nn
 
 from .._deep.draws import shuffled
 from .._deep.fitted_weights import sample_size
-from .._inputs.sources import Source, join_labels
-from .._inputs.tables import Batch, Labels, Table, collate
+from .._inputs.sources import Source, join_labels, open_source
+from .._inputs.tables import Batch, Labels, Table
 from .._utils.memory import block_rows, blocks
 
 
@@ -18,27 +18,36 @@ class Sample:
     An array stays where it is, on disk too. A stream is read once, into a reservoir.
     """
 
-    def __init__(self, source: Source, max_samples: int | str, generator: Generator) -> None:
-        self._row_size = sum(tensor[0].numel() for tensor in source.sample().values())
+    def __init__(
+        self, source: Source, module: nn.Module | None, max_samples: int | str, generator: Generator
+    ) -> None:
+        self.two_rows = source.sample()
+        self._row_size = sum(tensor[0].numel() for tensor in self.two_rows.values())
+        self._rows: Table | list[Batch]
         if isinstance(source, Table):
-            self.table, self.labels, self.n_total = source, source.labels, source.n_rows
+            self._rows, self.labels, self.n_total = source, source.labels, source.n_rows
             kept = np.arange(source.n_rows)
         else:
             capacity = sample_size(max_samples, self._row_size)
-            self.table, kept, self.labels, self.n_total = _reservoir(source, capacity, generator)
+            rows, kept, self.labels, self.n_total = _reservoir(source, capacity, generator)
+            stacked = open_source(rows, module)
+            self._rows = stacked if isinstance(stacked, Table) else rows  # They may be ragged.
         self._order = shuffled(len(kept), generator)
         self.positions = kept[self._order]
         """Where in X each row of the sample is."""
 
-    def first(self, n_rows: int) -> Iterator[Table]:
+    def first(self, n_rows: int) -> Iterator[Table | list[Batch]]:
         """Yield the first rows of the sample, in parts that fit in memory."""
-        parts = blocks(n_rows, block_rows(8 * self._row_size))
-        return (Table(self.table.take(self._order[part])) for part in parts)
+        for part in blocks(n_rows, block_rows(8 * self._row_size)):
+            if isinstance(self._rows, Table):
+                yield Table(self._rows.take(self._order[part]))
+            else:
+                yield [self._rows[row] for row in self._order[part]]
 
 
 def _reservoir(
     source: Source, capacity: int, generator: Generator
-) -> tuple[Table, np.ndarray, Labels, int]:
+) -> tuple[list[Batch], np.ndarray, Labels, int]:
     """Return a uniform sample of a stream, its positions, and all the labels and their number."""
     draws = np.random.default_rng(generator.initial_seed())
     kept: dict[int, tuple[np.intp, Batch]] = {}
@@ -51,4 +60,4 @@ def _reservoir(
         labels.append(batch_labels)
         seen += len(positions)
     places, rows = zip(*kept.values(), strict=True)
-    return collate(rows), np.array(places), join_labels(labels), seen
+    return list(rows), np.array(places), join_labels(labels), seen
