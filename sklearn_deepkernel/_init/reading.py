@@ -35,7 +35,9 @@ class LayerInputReader:
         )
         names = list(self._names.values())
         fitted = LayerExtractor(probe.module, names, "flatten", batch_size, cache=False)
-        self._extractor = replace(fitted.fit(Table(probe.sample)), module=probe.module, network=None)
+        self._extractor = replace(
+            fitted.fit(Table(probe.sample)), module=probe.module, network=None
+        )
 
     def extractor(self, layers: list[str | None]) -> LayerExtractor:
         """Return an extractor of these layers' inputs, where None is the network's output."""
