@@ -89,7 +89,7 @@ def sparse_text(n_rows=1000, n_words=100_000, n_topics=10):
     rng, length = np.random.default_rng(0), 60
     topics = rng.integers(n_topics, size=n_rows)
     ranks = (n_words ** rng.random((n_rows, length))).astype(int)
-    words = (ranks + (rng.random(ranks.shape) < 0.15) * 1000 * topics[:, None]) % n_words
+    words = (ranks + (rng.random(ranks.shape) < 0.3) * 1000 * topics[:, None]) % n_words
     entries = np.ones(words.size), (np.repeat(np.arange(n_rows), length), words.ravel())
     return normalize(scipy.sparse.csr_matrix(entries, shape=(n_rows, n_words))), topics
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 from PIL import Image
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import normalize
 from threadpoolctl import threadpool_limits
 
@@ -48,11 +49,11 @@ def r5_text(data):
     )
 
 
-def _plain_loop(name, processor, batches, **options):
+def _plain_loop(name, prepare, batches, **options):
     """Load a model, and return the mean over tokens of each of its hidden states."""
     from transformers import AutoModel
 
-    model, prepare, found = AutoModel.from_pretrained(name), processor.from_pretrained(name), []
+    model, found = AutoModel.from_pretrained(name), []
     with torch.inference_mode():
         for batch in batches:
             inputs = prepare(batch, return_tensors="pt", **options)
@@ -67,15 +68,14 @@ def _same_block(layers, states):
 
 
 def r5_images(data, n_rows=400):
-    from transformers import AutoImageProcessor
-
     pictures = load_task(data.folder, "cifar")["fit"].inputs[:n_rows]
-    images, name = [Image.fromarray(p) for p in pictures], suite.network(data, "dinov2")
+    images = [Image.fromarray(picture) for picture in pictures]
+    name, processor = suite.MODELS["dinov2"], suite.image_processor("dinov2")
     batches = [images[start : start + 32] for start in range(0, n_rows, 32)]
     yield race(
         f"R5 {n_rows} images through DINOv2 against a plain loop",
-        lambda: dk.read_layers(name, images),
-        lambda: _plain_loop(name, AutoImageProcessor, batches),
+        lambda: dk.read_layers(make_pipeline(processor, name), images),
+        lambda: _plain_loop(name, processor, batches),
         compare=_same_block,
         target=1,
     )
@@ -89,7 +89,9 @@ def r5_audio(data, n_rows=100):
         f"R5 {n_rows} clips through wav2vec 2.0 against a plain loop",
         lambda: dk.read_layers(name, clips),
         # One clip at a time, since padding changes this model's activations.
-        lambda: _plain_loop(name, AutoFeatureExtractor, clips, sampling_rate=SPEECH_RATE),
+        lambda: _plain_loop(
+            name, AutoFeatureExtractor.from_pretrained(name), clips, sampling_rate=SPEECH_RATE
+        ),
         compare=_same_block,
         target=1,
     )

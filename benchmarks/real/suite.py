@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from sklearn.pipeline import make_pipeline
 
 import sklearn_deepkernel as dk
 from benchmarks.real.tasks import load_task
@@ -51,25 +51,17 @@ def pairs(data):
     return [pair for pair in every if data.only in str(pair)]
 
 
-def network(data, model):
-    """Return a model's name, or for images a folder in which its processor has the suite's size."""
-    if model not in IMAGE_SIZES:
-        return MODELS[model]
-    from transformers import AutoImageProcessor, AutoModel
+def image_processor(model):
+    from transformers import AutoImageProcessor
 
-    folder = data.cache / "models" / model
-    if not folder.exists():
-        AutoModel.from_pretrained(MODELS[model]).save_pretrained(folder)
-        processor = AutoImageProcessor.from_pretrained(MODELS[model], **IMAGE_SIZES[model])
-        processor.save_pretrained(folder)
-    return str(folder)
+    return AutoImageProcessor.from_pretrained(MODELS[model], **IMAGE_SIZES[model])
 
 
-def read(data, pair, rows):
+def read(pair, rows):
     """Read every layer of the pair's model from raw inputs."""
-    model = network(data, pair.model)
-    if pair.task == "cifar":
-        return dk.read_layers(model, [Image.fromarray(picture) for picture in rows.inputs])
+    model = MODELS[pair.model]
+    if pair.model in IMAGE_SIZES:
+        return dk.read_layers(make_pipeline(image_processor(pair.model), model), rows.inputs)
     if rows.words is None:
         return dk.read_layers(model, rows.inputs)
     every_word = [[0] * len(sentence) for sentence in rows.inputs]
@@ -94,7 +86,7 @@ def activations(data, pair, part="fit", n_rows=None):
 def _read_all_parts(data, pair):
     arrays = {}
     for part, rows in load_task(data.folder, pair.task).items():
-        layers = read(data, pair, rows)
+        layers = read(pair, rows)
         arrays |= {"layers": list(layers), f"y_{part}": rows.y}
         arrays |= {f"{part}_{i}": layer for i, layer in enumerate(layers.values())}
         if rows.groups is not None:
