@@ -9,7 +9,7 @@ import scipy.io.wavfile
 from torch import Tensor
 
 from .._utils.arrays import to_numpy
-from .raw import Rows, local_path, naming_row, refuse_row, warn_of_cut
+from .raw import CutRows, Rows, local_path, naming_row, refuse_row
 from .tables import Table
 
 _MOST_CHANNELS = 8
@@ -21,14 +21,13 @@ def extracted_audio(rows: Rows, positions: Sequence[int], extractor: Any) -> Ite
     # Whisper's extractor pads or cuts to this window, and says where only if it is asked to.
     window = getattr(extractor, "n_samples", None)
     options = {"return_attention_mask": True} if window else {}
-    n_cut = 0
+    cut = CutRows(positions, f"{(window or 0) / rate:g} seconds")
     for position in positions:
         with naming_row(position):
             waveform = to_waveform(rows[position], rate)
             inputs = extractor([waveform], sampling_rate=rate, return_tensors="pt", **options)
-        n_cut += bool(window and len(waveform) > window)
+        cut.add([bool(window and len(waveform) > window)])
         yield Table(dict(inputs))
-    warn_of_cut(n_cut, positions, f"{(window or 0) / rate:g} seconds")
 
 
 def to_waveform(row: Any, rate: int) -> np.ndarray:

@@ -39,13 +39,14 @@ class Chunked(ABC):
 
     def sample(self) -> Batch:
         """Return two rows to try a network on."""
-        first, *rest = map(self._convert, self._first_tables())
+        first, *rest = map(self._convert, self.first_tables())
         sample = first.sample()
         if first.n_rows == 1 and rest and shapes(other := rest[0].sample()) == shapes(sample):
             return {name: torch.stack([sample[name][0], other[name][0]]) for name in sample}
         return sample
 
-    def _first_tables(self) -> list[Table]:
+    def first_tables(self) -> list[Table]:
+        """Return one or two tables to take a sample from."""
         tables = self.peek()
         first = next(tables)
         return [first, *itertools.islice(tables, first.n_rows == 1)]
@@ -101,7 +102,7 @@ class Prepared(Chunked):
     def peek(self) -> Iterator[Table]:
         return self.tables(1)
 
-    def _first_tables(self) -> list[Table]:
+    def first_tables(self) -> list[Table]:
         self._ends = self._ends or list(self._prepare([0, self.n_rows - 1]))
         return self._ends
 

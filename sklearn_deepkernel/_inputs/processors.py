@@ -63,6 +63,8 @@ def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) 
     elif kind == "audio":
         prepare, options = extracted_audio, (processor,)
     else:
+        if len(getattr(X, "columns", ())) > 2:
+            raise ValueError(f"X has {len(X.columns)} columns. Pass the one with the text, or two.")
         form = roles.get("text") or roles.setdefault("text", form_of(rows))
         tokenizer = processor.tokenizer if kind == "sentences" else processor
         if kind == "sentences" and form != "words":

@@ -61,14 +61,24 @@ def local_path(path: Any) -> Any:
     return path
 
 
-def warn_of_cut(n_cut: int, positions: Sequence[int], limit: str) -> None:
-    """Count the rows that were too long, unless they were only picked to try the network on."""
-    if n_cut and isinstance(positions, range):
-        warnings.warn(
-            f"{n_cut} of {len(positions)} rows are longer than the network's {limit}, and were "
-            "cut to that.",
-            stacklevel=2,
-        )
+class CutRows:
+    """Counts the rows that were too long, and warns once, when the last row has been seen."""
+
+    def __init__(self, positions: Sequence[int], limit: str) -> None:
+        self._positions, self._limit = positions, limit
+        self._n_seen = self._n_cut = 0
+
+    def add(self, cut: Sequence[bool] | np.ndarray) -> None:
+        """Note which of the next rows were cut."""
+        self._n_seen += len(cut)
+        self._n_cut += sum(cut)
+        # Other positions than a range are those of the two rows that the network is tried on.
+        if self._n_cut and self._positions == range(self._n_seen):
+            warnings.warn(
+                f"{self._n_cut} of {self._n_seen} rows are longer than the network's "
+                f"{self._limit}, and were cut to that.",
+                stacklevel=2,
+            )
 
 
 def raw_fingerprints(rows: Rows) -> np.ndarray:

@@ -68,11 +68,8 @@ class Stream(Chunked):
 
     def _fetch(self) -> Iterator[Table]:
         """Yield the tables. What shuffling or augmentation draws comes from a fixed seed."""
-        X, generators = self._X, _generators(self._X)
+        X, generators = with_own_generator(self._X), _generators(self._X)
         repeatable = not isinstance(getattr(X, "dataset", X), data.IterableDataset)
-        if isinstance(X, data.DataLoader) and X.generator is None:
-            X = copy.copy(X)  # Every loader draws a seed for its workers, even if it has none.
-            X.generator = torch.Generator().manual_seed(0)
 
         def first_rows() -> Batch:
             return next(self._read(X)).take(slice(None))
@@ -201,7 +198,7 @@ def count_rows(X: Any) -> int | None:
     if isinstance(X, Table):
         return X.n_rows
     if is_dict(X):
-        return next((count_rows(value) for value in X.values() if value is not None), 0)
+        return next((count_rows(v) for v in X.values() if not isinstance(v, str | None)), 0)
     if is_tuple_of_inputs(X):
         return X[0].shape[0]
     if isinstance(X, data.DataLoader):
@@ -247,7 +244,7 @@ def _holds_items(X: Any) -> bool:
         return isinstance(item, Mapping)
     inputs, _ = item
     parts = inputs if isinstance(inputs, tuple) and inputs else [inputs]
-    return isinstance(inputs, Mapping) or bool(getattr(parts[0], "shape", ()))
+    return isinstance(inputs, Mapping) or any(getattr(part, "shape", ()) for part in parts)
 
 
 def _takes_columns(module: nn.Module, columns: Any) -> bool:
@@ -271,6 +268,14 @@ def keeps_order(X: Any) -> bool:
     if type(sampler) is data.BatchSampler and not sampler.drop_last:
         sampler = sampler.sampler
     return isinstance(sampler, data.SequentialSampler | range | list)
+
+
+def with_own_generator(X: Any) -> Any:
+    """Keep a loader from drawing its workers' seed globally, as it does even if it has none."""
+    if isinstance(X, data.DataLoader) and X.generator is None:
+        X = copy.copy(X)
+        X.generator = torch.Generator().manual_seed(0)
+    return X
 
 
 def _generators(X: Any) -> list[torch.Generator]:

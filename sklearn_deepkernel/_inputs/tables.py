@@ -34,8 +34,8 @@ BLANK = ":blank:"
 NO_ROWS = "X has 0 samples; at least 1 is needed."
 LABEL_KEYS = ("labels", "label")
 _RAW = (
-    "Text, images and file paths need a step that makes numbers of them: give a Hugging Face "
-    "name as the network, or make_pipeline(step, module) with a tokenizer or a transformer."
+    "Text, images and file paths are read only from a list, an array or a column, and only where "
+    "the network is a name, or make_pipeline(step, module) with a step that makes numbers of them."
 )
 
 
@@ -99,6 +99,10 @@ class Table:
     def peek(self) -> Iterator["Table"]:
         """Yield the first table, which is all there is."""
         yield self
+
+    def first_tables(self) -> list["Table"]:
+        """Return the tables to take a sample from."""
+        return [self]
 
     def converted(self, convert: Callable[["Table"], "Table"]) -> "Table":
         """Return what a function makes of the table."""
@@ -220,7 +224,7 @@ def _is_text(value: Any) -> bool:
     """Tell an entry such as the raw sentence or a file name, which is no input to a network."""
     if isinstance(value, list | tuple | np.ndarray) and np.ndim(value[:1]) == 1 and len(value):
         return isinstance(value[0], str)
-    return value is None
+    return value is None or isinstance(value, str)
 
 
 def _padded(entries: dict[str, Any], pad_id: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._utils.memory import blocks
-from .raw import Rows, local_path, naming_row, refuse_row, warn_of_cut
+from .raw import CutRows, Rows, local_path, naming_row, refuse_row
 from .tables import N_WORDS, WORDS, Table
 
 _FORMS = {"strings": "a string", "pairs": "a pair of strings", "words": "a list of words"}
@@ -46,7 +46,7 @@ def tokenized(
     rows: Rows, positions: Sequence[int], tokenizer: Any, form: str, limit: int | None
 ) -> Iterator[Table]:
     """Yield the rows at these positions as token ids, padded on the right."""
-    n_cut = 0
+    cut = CutRows(positions, f"{limit} tokens")
     for block in blocks(len(positions), _ROWS_AT_ONCE):
         texts = _checked_texts(rows, positions[block], form)
         encoding = tokenizer(
@@ -60,7 +60,10 @@ def tokenized(
         if not lengths.all():
             with naming_row(positions[block][int(lengths.argmin())]):
                 raise ValueError("It is empty, and this tokenizer gives it no token.")
-        n_cut += _count_cut(encoding, lengths, limit)
+        if encoding.is_fast:
+            cut.add([bool(tokens.overflowing) for tokens in encoding.encodings])
+        else:  # Tokenizers that are written in Python keep no record of it.
+            cut.add(lengths == limit)
         real = np.arange(lengths.max()) < lengths[:, None]
         columns = {}
         for name, values in encoding.items():
@@ -71,13 +74,12 @@ def tokenized(
             columns[WORDS] = _last_sub_tokens(encoding, real.shape)
             columns[N_WORDS] = np.array([len(words) for words in texts])
         yield Table(columns)
-    warn_of_cut(n_cut, positions, f"{limit} tokens")
 
 
 def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str) -> Iterator[Table]:
     """Yield the rows as a SentenceTransformer's ``encode`` prepares them, with its prompt."""
     prompt, limit = model.prompts.get(model.default_prompt_name), model.max_seq_length
-    n_cut = 0
+    cut = CutRows(positions, f"{limit} tokens")
     for block in blocks(len(positions), _ROWS_AT_ONCE):
         texts = _checked_texts(rows, positions[block], form)
         if {"image", "audio", "video"} & set(model.modalities):  # It would download those.
@@ -90,12 +92,13 @@ def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str)
             if isinstance(value, Tensor | int)
         }
         table = Table(columns)
-        for row in np.flatnonzero(columns["attention_mask"].sum(1) == limit):
+        full = np.asarray(columns["attention_mask"].sum(1) == limit)
+        for row in np.flatnonzero(full):
             first, *second = [texts[row]] if form == "strings" else texts[row]
             uncut = model.tokenizer.encode((prompt or "") + first, *second, verbose=False)
-            n_cut += len(uncut) > limit
+            full[row] = len(uncut) > limit
+        cut.add(full)
         yield table
-    warn_of_cut(n_cut, positions, f"{limit} tokens")
 
 
 def _checked_texts(rows: Rows, positions: Sequence[int], form: str) -> list[Any]:
@@ -135,10 +138,3 @@ def _last_sub_tokens(encoding: Any, shape: tuple[int, ...]) -> np.ndarray:
             last.pop(next(word for word in rest.word_ids if word is not None), None)
         marks[row, list(last.values())] = True
     return marks
-
-
-def _count_cut(encoding: Any, lengths: np.ndarray, limit: int | None) -> int:
-    """Count the rows that were truncated. Tokenizers written in Python keep no record of that."""
-    if encoding.encodings is None:
-        return int((lengths == limit).sum())
-    return sum(bool(tokens.overflowing) for tokens in encoding.encodings)

@@ -11,7 +11,7 @@ from skorch.utils import is_dataset
 from torch import Tensor, nn
 from torch.utils import data
 
-from .._inputs.sources import check_fixed_order
+from .._inputs.sources import check_fixed_order, keeps_order, with_own_generator
 from .copies import replica
 from .feeding import device_of, float_dtype
 from .unwrapping import bare, own_methods, with_attributes
@@ -38,7 +38,9 @@ def fed_rows(net: NeuralNet, module: nn.Module, X: Any, *, any_order: bool) -> d
     net = with_attributes(net, module_=module, device=device_of(module))
     batches = X if isinstance(X, data.DataLoader) else net.get_iterator(net.get_dataset(X))
     if not any_order:
-        check_fixed_order(batches)
+        check_fixed_order(X)
+        if not keeps_order(batches):
+            raise ValueError("This skorch net's iterator_valid shuffles or drops rows of X.")
     return _loader(_Fed(net, batches, labelled=is_dataset(X) or batches is X))
 
 
@@ -73,7 +75,7 @@ class _Fed(data.IterableDataset):
             return _copied(args, dtype), _copied(kwargs, dtype)
 
         module.register_forward_pre_hook(note, with_kwargs=True, prepend=True)
-        for batch in self._batches:
+        for batch in with_own_generator(self._batches):
             calls.clear()
             try:  # noqa: SIM105
                 net.evaluation_step(_copied(batch, None))

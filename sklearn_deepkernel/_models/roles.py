@@ -25,7 +25,7 @@ _LIKELY_TARGETS = ("y", "target", "targets")
 
 def find_roles(source: Source, y: Any, module: nn.Module | None) -> dict[str, Any]:
     """Return the entries that are left out, and those for which the module gets a constant."""
-    first = next(source.peek())
+    first, *_ = source.first_tables()
     entries = first.columns | first.aside
     roles: dict[str, Any] = {"left_out": [_WEIGHTS], "blank": {}}
     if len(entries) == 1 and not first.aside:
@@ -107,15 +107,16 @@ def _needs(module: nn.Module, sample: Batch, names: list[str]) -> dict[str, str]
     needs = {}
     for name in [name for name in names if name in batch]:
         rest = {other: rows for other, rows in batch.items() if other != name}
-        if (without := _layer_values(module, rest)) is not None:
-            if _same(given, without):
-                batch = rest
-            else:
-                needs[name] = "values"
-            continue
+        without = _layer_values(module, rest)
+        # The two rows' own values may be just those that change nothing, such as zeros.
         constants = (batch | {name: torch.full_like(batch[name], value)} for value in (0, 1))
-        unused = all(_same(given, _layer_values(module, one)) for one in constants)
-        needs[name] = "presence" if unused else "values"
+        others = [_layer_values(module, one) for one in constants] + [without]
+        if not (any(others) and all(_same(given, other) for other in others)):
+            needs[name] = "values"
+        elif without is None:
+            needs[name] = "presence"
+        else:
+            batch = rest
     return needs
 
 
@@ -162,7 +163,7 @@ def _layer_values(module: nn.Module, batch: Batch) -> dict[str, list[Tensor]] | 
 
 def _same(one: dict[str, list[Tensor]], other: dict[str, list[Tensor]] | None) -> bool:
     """Compare the modules that run either way. One that does not is a loss, or shows in others."""
-    return other is not None and all(
+    return other is None or all(
         a.shape == b.shape and (a.is_nested or torch.allclose(a, b, atol=1e-6, equal_nan=True))
         for name in one.keys() & other.keys()
         for a, b in zip(one[name], other[name], strict=False)
