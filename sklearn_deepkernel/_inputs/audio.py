@@ -30,6 +30,13 @@ def extracted_audio(rows: Rows, positions: Sequence[int], extractor: Any) -> Ite
         yield Table(dict(inputs))
 
 
+def longer_clip(rows: Rows, extractor: Any) -> Iterator[Table]:
+    """Yield a clip of another length than the first, which shows the layers' axes of time."""
+    clip = to_waveform(rows[0], extractor.sampling_rate)
+    longer = np.resize(clip, len(clip) + min(len(clip), extractor.sampling_rate))
+    yield from extracted_audio([longer], [0], extractor)
+
+
 def to_waveform(row: Any, rate: int) -> np.ndarray:
     """Return one channel of float32 samples at this rate. A row that states none has it already."""
     samples, stated = _samples_and_rate(row)

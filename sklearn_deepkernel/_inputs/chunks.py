@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -29,8 +29,15 @@ class Chunked(ABC):
         """Yield all rows as they come, about `size` at a time where there is a choice."""
 
     @abstractmethod
+    def _peek(self) -> Iterator[Table]: ...
+
     def peek(self) -> Iterator[Table]:
         """Yield the first tables, for as long as is needed, without using them up."""
+        return map(self._convert, self._peek())
+
+    def examples(self) -> Iterator[Table]:
+        """Yield tables in any order, those that show most about the rows' shapes first."""
+        return self.peek()
 
     def converted(self, convert: Callable[[Table], Table]) -> Self:
         """Take each table through a function before it is read."""
@@ -39,17 +46,13 @@ class Chunked(ABC):
 
     def sample(self) -> Batch:
         """Return two rows to try a network on."""
-        first, *rest = map(self._convert, self.first_tables())
+        examples = self.examples()
+        first = next(examples)
         sample = first.sample()
-        if first.n_rows == 1 and rest and shapes(other := rest[0].sample()) == shapes(sample):
+        other = next(examples, first).sample() if first.n_rows == 1 else {}
+        if shapes(other) == shapes(sample):
             return {name: torch.stack([sample[name][0], other[name][0]]) for name in sample}
         return sample
-
-    def first_tables(self) -> list[Table]:
-        """Return one or two tables to take a sample from."""
-        tables = self.peek()
-        first = next(tables)
-        return [first, *itertools.islice(tables, first.n_rows == 1)]
 
     def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
         """Yield all rows in order, at most `size` at a time, with any labels that they carry."""
@@ -78,7 +81,8 @@ class Prepared(Chunked):
     """Rows that a function makes from their positions, as often as they are read.
 
     `identify` gives the fingerprints of the raw rows. `settings` gives all else that the function
-    depends on, and is None where that is not known, as for rows that name files.
+    depends on, and is None where that is not known, as for rows that name files. `possible` are
+    rows that are not in X, of shapes that later ones may have.
     """
 
     n_rows: int
@@ -90,21 +94,23 @@ class Prepared(Chunked):
         prepare: Callable[[Sequence[int]], Iterator[Table]],
         identify: Callable[[], np.ndarray] | None = None,
         settings: Callable[[], Any] | None = None,
+        possible: Iterable[Table] = (),
     ) -> None:
         super().__init__()
         self.n_rows, self._prepare = n_rows, prepare
         self._identify, self._settings = identify, settings
+        self._possible = possible
         self._ends: list[Table] = []
 
     def tables(self, size: int) -> Iterator[Table]:
         return self._prepare(range(self.n_rows))
 
-    def peek(self) -> Iterator[Table]:
+    def _peek(self) -> Iterator[Table]:
         return self.tables(1)
 
-    def first_tables(self) -> list[Table]:
-        self._ends = self._ends or list(self._prepare([0, self.n_rows - 1]))
-        return self._ends
+    def examples(self) -> Iterator[Table]:
+        self._ends = self._ends or [*self._prepare([0, self.n_rows - 1]), *self._possible]
+        return itertools.chain(map(self._convert, self._ends), self.peek())
 
     def _note(self, table: Table) -> None:
         if self._identify is None:

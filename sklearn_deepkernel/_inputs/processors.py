@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import data
 
-from .audio import extracted_audio
+from .audio import extracted_audio, longer_clip
 from .chunks import Prepared
 from .images import processed_images
 from .raw import as_rows, raw_fingerprints
@@ -83,6 +83,7 @@ def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) 
         lambda positions: prepare(rows, positions, *options),
         functools.cache(lambda: raw_fingerprints(rows)),
         None if files else settings,
+        longer_clip(rows, processor) if kind == "audio" else (),
     )
 
 

@@ -53,7 +53,7 @@ class Stream(Chunked):
         if next(self.peek(), None) is None:
             raise ValueError(NO_ROWS)
 
-    def peek(self) -> Iterator[Table]:
+    def _peek(self) -> Iterator[Table]:
         yield from list(self._held)
         for table in self._coming:
             self._held.append(table)

@@ -100,9 +100,9 @@ class Table:
         """Yield the first table, which is all there is."""
         yield self
 
-    def first_tables(self) -> list["Table"]:
-        """Return the tables to take a sample from."""
-        return [self]
+    def examples(self) -> Iterator["Table"]:
+        """Yield the table, whose rows all have one shape."""
+        yield self
 
     def converted(self, convert: Callable[["Table"], "Table"]) -> "Table":
         """Return what a function makes of the table."""

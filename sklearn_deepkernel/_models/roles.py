@@ -25,7 +25,7 @@ _LIKELY_TARGETS = ("y", "target", "targets")
 
 def find_roles(source: Source, y: Any, module: nn.Module | None) -> dict[str, Any]:
     """Return the entries that are left out, and those for which the module gets a constant."""
-    first, *_ = source.first_tables()
+    first = next(source.examples())
     entries = first.columns | first.aside
     roles: dict[str, Any] = {"left_out": [_WEIGHTS], "blank": {}}
     if len(entries) == 1 and not first.aside:
