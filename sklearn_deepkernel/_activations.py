@@ -9,7 +9,9 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from torch import Tensor
 
 from ._base import NetworkEstimator
+from ._inputs.tables import ITEMS
 from ._layers.extractor import LayerExtractor, check_one_layer
+from ._layers.matrices import matrix_sites
 from ._layers.names import name_sites
 from ._layers.plans import input_tensor
 from ._layers.probe import ShapeProbe
@@ -115,6 +117,7 @@ def _only_layer(block: dict[str, Tensor]) -> np.ndarray:
 def read_layers(
     network: Any,
     X: Any,
+    y: Any = None,
     *,
     layers: str | int | Sequence[str | int] = "auto",
     pooling: Any = "auto",
@@ -131,6 +134,8 @@ def read_layers(
         A fixed network, as for :class:`LayerKernelPCA`. It is not changed.
     X : array-like, dict of array-likes, Dataset or DataLoader
         Its input.
+    y : array-like, default=None
+        Targets for each token. With them, each labelled token is a row. Others are not used.
     layers : "auto", str, int or a sequence of those, default="auto"
         As in :class:`KernelRelevantDimension`.
     pooling, batch_size, dtype, device, verbose
@@ -151,8 +156,12 @@ def read_layers(
     {'input': (5, 4), '0': (5, 8), '1': (5, 8)}
     """
     extractor = LayerExtractor(network, layers, pooling, batch_size, dtype, device, verbose=verbose)
-    activations = extractor.fit_read(X, in_order=True).activations
-    return {name: to_numpy(rows) for name, rows in activations.items()}
+    extractor.token_targets = y is not None
+    activations = extractor.fit_read(X, y, in_order=True).activations
+    # Without a network, a layer may be X's own memory.
+    return {
+        n: to_numpy(rows.clone() if network is None else rows) for n, rows in activations.items()
+    }
 
 
 @default_modes()
@@ -182,7 +191,9 @@ def list_layers(network: Any, X: Any) -> dict[str, tuple[int, ...]]:
     {'input': (4,), '0': (8,), '1': (8,), '2': (3,), 'output': (3,)}
     """
     if network is None:
-        return {"input": tuple(input_tensor(first_source(X, None, None, [])[0].sample()).shape[1:])}
+        sample = first_source(X, None, None, [])[0].sample()
+        sites = matrix_sites(sample).items()
+        return {name: tuple(input_tensor(sample, site.entry).shape[1:]) for name, site in sites}
     transformers, module = unwrap(network, X)
     module = eval_copy(module)
     source, _ = first_source(X, None, module, copy.deepcopy(transformers))
@@ -198,6 +209,8 @@ def list_layers(network: Any, X: Any) -> dict[str, tuple[int, ...]]:
             origins.add(origin)
     if not any(site.side == "output" for site in probe.trace.seen):
         probe.require_full_pass()
+    if ITEMS in sample:
+        return {name: shape for name, shape in layers.items() if name != "input"}
     return layers | {"input": tuple(input_tensor(sample).shape[1:])}
 
 

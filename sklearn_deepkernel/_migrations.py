@@ -8,6 +8,8 @@
 
 from typing import Any
 
+from ._models.feeding import Feeder
+
 State = dict[str, Any]
 
 FORMAT = 2
@@ -72,11 +74,42 @@ def _extractor_from_format_1(state: State) -> State:
     plan, widths = state.pop("_plan"), state.pop("_widths")
     layers = [state["best_layer_"]] if "best_layer_" in state else list(plan["layers"])
     shared = ("pooling", "batch_size", "dtype", "device", "train_network")
-    plan["generators"] = ["torch", "numpy", "python"] if plan.pop("is_random") else []
     return {name: state[name] for name in shared} | {
         "layers": layers,
         "keep_sparse": "_levels" in state,
         "transformers": state.pop("_transformers"),
-        "plan": plan | {"layers": {name: plan["layers"][name] for name in layers}},
+        "plan": _plan_from_format_1(plan, layers, state.get("module_")),
         "widths": widths,
+    }
+
+
+def _plan_from_format_1(plan: State, names: list[str], module: Any) -> State:
+    """It knew one mask, and ran rows as they were padded unless the padding came first."""
+    masks = {"attention_mask": True, "src_key_padding_mask": False, "key_padding_mask": False}
+    mask = next((name for name in masks if name in plan["casts"]), None)
+    paddings = []
+    if mask is not None:
+        told = module is not None and mask in Feeder(module, plan["casts"]).fed
+        inputs = {name: 1 for name in (mask, *plan["casts"]) if not name.startswith("decoder_")}
+        padding = {"name": mask, "kind": "mask", "value": masks[mask], "inputs": inputs}
+        paddings.append(padding | {"strip": "leads" if told else "none"})
+    layers = {}
+    for name in names:
+        layer, pooling = dict(plan["layers"][name]), plan["layers"][name]["pooling"]
+        is_map = pooling["tokens"] is None and pooling["method"] == "mean"
+        layer["pooling"] = pooling | {"grid": pooling["grid"] if is_map else None}
+        layer["follows"] = (0, "start", 1) if pooling["masked"] and paddings else None
+        layer["hides"] = (0,) if layer.pop("hides_padding") else ()
+        layers[name] = layer | {"unplaced": {}, "n_calls": 0}
+    random = plan["is_random"]
+    return {name: plan[name] for name in ("casts", "dtype", "row_bytes")} | {
+        "layers": layers,
+        "paddings": paddings,
+        "tokens": "",
+        "generators": ["torch", "numpy", "python"] if random else [],
+        "random": names if random else [],
+        "takes_one_row": False,
+        "varies": False,
+        "row_size": 0,
+        "calls": [],
     }

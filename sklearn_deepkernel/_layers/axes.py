@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .padding import unknown_masks
+from .padding.lengths import Course, LengthProbe
 from .probe import ShapeProbe
-from .tracing import Site
+from .tracing import Site, Trace
 
 _CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.RNNBase, nn.MultiheadAttention)
 _NORMS_OF_THE_LAST_AXIS = (nn.LayerNorm, nn.RMSNorm)
@@ -27,39 +27,54 @@ class Axes(NamedTuple):
 
     channels: int | None = None
     tokens: int | None = None
-    """The axis that the mask of padding runs along."""
+    """The one axis that follows the input's length, or that holds its frames."""
+    follows: tuple[int, str, int] | None = None
+    """The index of the padding along that axis, with its course's `align` and `stride`."""
+    hides: tuple[int, ...] = ()
+    """The paddings that are somewhere in the layer, but could not be placed."""
+    varies: bool = False
+    """Whether rows of X differ in shape, and the layer with them."""
     doubt: str = ""
-    """Why the tokens cannot be pooled safely, if so."""
-    hides_padding: bool = False
-    """Whether it follows the text's length, but not token for token."""
+    """Why the channels are not known, if signs conflict."""
     read_whole: bool = False
     """Whether the network itself flattens it, and so tells its positions apart."""
 
 
-def find_axes(probe: ShapeProbe, site: Site) -> Axes:
-    """Work out the roles from how the layer follows the text, and from the modules around it."""
-    shape = probe.row_shape(site)
-    if probe.trace.seen[site].ragged:
-        return Axes(tokens=0)
+def find_axes(
+    probe: ShapeProbe, site: Site, paddings: list[LengthProbe], other: Trace | None
+) -> Axes:
+    """Work out the roles from how the layer follows the input, and from the modules around it.
+
+    `other` is a trace on rows of another shape, if X has any.
+    """
+    shape, seen = probe.row_shape(site), probe.trace.seen[site]
+    if seen.ragged:
+        indices = [i for i, one in enumerate(paddings) if one.course(site, None).align == "start"]
+        follows = (indices[0], "start", 1) if indices else None
+        return Axes(tokens=0, follows=follows, varies=follows is None)
     channels, doubt = _channel_axis(probe, site) if len(shape) > 1 else (None, "")
-    if probe.mask is not None:
-        length = probe.mask.shape[1]
-        axes = probe.token_axes(site)
-        if axes is None:  # The network takes one length only, so sizes must do.
-            others = range(len(shape) if len(shape) > 1 else 0)
-            axes = [axis for axis in others if shape[axis] == length and axis != channels]
-            if len(axes) > 1:
-                return Axes(doubt="several of its axes have the size of the mask")
-        if len(axes) == 1 and shape[axes[0]] == length:
-            return Axes(tokens=axes[0])
-        if axes:
-            return Axes(channels, doubt=doubt, hides_padding=True)
-    if len(shape) == 2 and (masks := unknown_masks(probe.sample)):
-        doubt = (
-            f"X[{masks[0]!r}] may describe padding, but its convention is unknown. Add an "
-            "'attention_mask' to X, with 1 at real tokens"
+    courses = {i: c for i, one in enumerate(paddings) if (c := one.course(site, channels)).axes}
+    moving = {axis for course in courses.values() for axis in course.axes}
+    changed = set()
+    if other is not None and len(other.seen.get(site, seen).shape) == len(seen.shape):
+        resized = probe.row_shape(site, other if site in other.seen else None)
+        changed = {axis for axis, size in enumerate(shape) if size != resized[axis]}
+    if moving := moving | changed:
+        (index, course), *more = courses.items() or [(0, Course())]
+        placed = course.align and not more and len(moving) == 1
+        if len(shape) == len(moving) + 1:
+            (channels,) = set(range(len(shape))) - moving
+        return Axes(
+            channels=None if channels in moving else channels,
+            tokens=min(moving) if len(moving) == 1 else None,
+            follows=(index, course.align, course.stride) if placed else None,
+            hides=() if placed else tuple(courses),
+            varies=bool(changed),
         )
-    return Axes(channels, doubt=doubt, read_whole=len(shape) == 2 and _is_flattened(probe, shape))
+    where = probe.row_axis(site)
+    read_whole = len(shape) == 2 and _is_flattened(probe, shape)
+    frames = where is not None and where.merged and len(shape) > 1 and not read_whole
+    return Axes(channels, 0 if frames else None, doubt=doubt, read_whole=read_whole)
 
 
 def _is_flattened(probe: ShapeProbe, shape: tuple[int, ...]) -> bool:
@@ -80,7 +95,8 @@ def _channel_axis(probe: ShapeProbe, site: Site) -> tuple[int | None, str]:
     votes = []
     for other in (site, *reversed(order[:here]), *order[here + 1 :]):
         axis = _channel_axis_of(probe.modules[other.module], len(shape))
-        if axis is not None and probe.row_axis(other) and probe.row_shape(other) == shape:
+        if axis is not None and (rows := probe.row_axis(other)) and probe.row_shape(other) == shape:
+            axis = max(axis, bool(rows.merged))  # Frames in the batch come before the channels.
             if seen[other] == seen[site]:
                 return axis, ""
             votes.append(axis)

@@ -1,6 +1,8 @@
 """The one way in which estimators, callbacks and functions read a network's layers."""
 
+import collections
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -13,9 +15,10 @@ from torch import Tensor, nn
 
 from .. import _cache
 from .._inputs.sources import Source, count_rows, join_labels, take_rows
-from .._inputs.tables import Batch, Labels
-from .._models.copies import Replicas, eval_copy, replica
+from .._inputs.tables import Batch, Labels, Table
+from .._models.copies import Replicas, eval_copy, replica, weights_of
 from .._models.feeding import device_of
+from .._models.roles import apply_roles
 from .._models.steps import first_source, later_source
 from .._models.templates import DryRun, at_hand, check_template, train
 from .._models.unwrapping import unwrap
@@ -23,13 +26,15 @@ from .._utils import memory
 from .._utils.arrays import to_numpy
 from .._utils.checks import check_count, check_flag, resolve_device, resolve_dtype
 from .._utils.output import stack_blocks
+from .matrices import matrices_at_hand, plan_without_network
 from .names import as_requests, is_glob
 from .passes import Pass
-from .plans import Plan, find_sites, plan_layers, plan_without_network
+from .plans import Plan, Request, Survey, find_sites, plan_layers
 from .pooling import check_pooling, describe
 from .probe import ShapeProbe
-from .reader import Reader, as_matrix_without_copy
+from .reader import Reader
 from .storage import Block
+from .tokens import Tokens, token_form, typed
 from .tracing import OUTPUT
 
 
@@ -69,6 +74,10 @@ class LayerExtractor:
     verbose: bool | str = False
     keep_sparse: bool = False
     """Whether sparse X comes out as a CSR matrix, where there is no network."""
+    token_targets: bool = False
+    """Whether targets for each token make each labelled token a row."""
+    one_layer: bool = False
+    """Whether `layers` must come to one layer."""
     search: _cache.Key = None
     """The token of the search that this fit is part of."""
 
@@ -84,7 +93,7 @@ class LayerExtractor:
         """Settle how the layers are read. Only a template uses y, or more than two rows."""
         source, _ = self._fit(X, y, None, groups, any_order=y is None)
         with self._reader(source) as reader:
-            sample = reader.read(source.sample())
+            sample = reader.read([source.sample()])
         self.widths = {name: rows.shape[1] for name, rows in sample.items()}
         return self
 
@@ -104,40 +113,45 @@ class LayerExtractor:
         template's own split. `in_order` refuses a loader that shuffles.
         """
         source, y = self._fit(X, y, split, groups, any_order=y is None and not in_order)
-        reading = self._read(source, y, fingerprints)
+        reading = self._read(source, y, fingerprints, labelled=True)
         self.widths = {name: rows.shape[1] for name, rows in reading.activations.items()}
         return reading
 
     def read(self, X: Any) -> Reading:
         """Read all the layers on new rows, in one pass."""
-        return self._read(self._open(X, any_order=False), None, fingerprints=False)
+        return self._read(self._open(X, any_order=False), None, fingerprints=False, labelled=False)
 
     def iter_blocks(self, X: Any, *, any_order: bool = False) -> Iterator[tuple[Block, Labels]]:
         """Yield consecutive blocks of new rows, each with the labels that X carries.
 
         The blocks are on the compute device, and must not be written to.
         """
-        source = self._open(X, any_order=any_order)
-        matrix = self._as_matrix(source, None)
-        if matrix is None:
-            with self._reader(source) as reader:
-                yield from self._pass(reader, source).blocks(self.widths)
-        elif isinstance(matrix, Tensor):
-            for rows in matrix.split(memory.block_rows(matrix[0].nbytes)):
-                yield {"input": rows.to(self.compute_device)}, None
-        else:
-            yield {"input": matrix}, None
+        return self._blocks(X, self._tokens(), any_order=any_order)
 
-    def apply(self, function: Callable[[Block], np.ndarray], X: Any) -> np.ndarray:
-        """Return the function's answer for each row of X, worked out block by block."""
-        return stack_blocks((function(block) for block, _ in self.iter_blocks(X)), count_rows(X))
+    def apply(self, function: Callable[[Block], np.ndarray], X: Any) -> Any:
+        """Return the function's answer for each row of X, worked out block by block.
+
+        Answers for tokens are laid out as their targets were in fit.
+        """
+        tokens = self._tokens()
+        answers = (function(block) for block, _ in self._blocks(X, tokens, any_order=False))
+        if tokens is None:
+            return stack_blocks(answers, count_rows(X))
+        return tokens.shaped(stack_blocks(answers, None))
 
     def apply_with_targets(
         self, function: Callable[[Block], np.ndarray], X: Any, y: Any
     ) -> tuple[np.ndarray, Any]:
-        """Return the answers beside the rows' targets: y, or else the labels that X carries."""
-        blocks = self.iter_blocks(X, any_order=y is None)
+        """Return the answers beside their targets: y, or else the labels that X carries.
+
+        For tokens, both have one entry for each that is labelled.
+        """
+        _check_lengths(count_rows(X), y)
+        tokens = self._tokens(y, labelled=True)
+        blocks = self._blocks(X, tokens, any_order=y is None)
         answers, labels = zip(*((function(block), labels) for block, labels in blocks), strict=True)
+        if tokens is not None:
+            y = typed(join_labels(labels))
         return np.concatenate(answers), join_labels(labels) if y is None else y
 
     def select(self, layers: list[str], pooling: Callable[[Tensor], Any] | None = None) -> Self:
@@ -191,18 +205,33 @@ class LayerExtractor:
         self._keep_network(X, y, training_rows, groups, requests)
         X, y = take_rows(X, rows), take_rows(y, rows)
         source, self.roles = first_source(X, y, self.module, self.transformers, any_order=any_order)
-        sample, module = source.sample(), self.module
-        if module is None:
-            self.plan = plan_without_network(sample, requests, self.pooling, dtype)
-        else:
-            key = None if callable(self.pooling) else self._key()
-            self.plan = _cache.remember(
-                _cache.subkey(key, "plan", sample, requests, dtype),
-                lambda: plan_layers(
-                    source.bind(replica(module)), sample, requests, self.pooling, dtype
-                ),
+        tokens = _token_form(source, y) if self.token_targets else ""
+        # The padding of raw text is the tokenizer's, and no part of what the user gave.
+        request = Request(requests, self.pooling, dtype, tokens, always_strip="text" in self.roles)
+        self.plan = self._plan(source, request)
+        if self.one_layer and is_glob(requests[0]) and requests != list(self.plan["layers"]):
+            raise ValueError(f"layer must be one layer's name or index; got {self.layers!r}.")
+        if random := self.plan["random"]:
+            warnings.warn(
+                f"Layer {random[0]!r} is random in eval mode, so a row's activations depend on "
+                "what was drawn for it, from a fixed seed. Turn off the network's masking, noise "
+                "or sampling to read it as a function of X.",
+                stacklevel=2,
             )
         return source, y
+
+    def _plan(self, source: Source, request: Request) -> Plan:
+        tables = (apply_roles(table, self.roles) for table in source.peek())
+        survey, module = Survey.of(source.sample(), tables), self.module
+        if module is None:
+            return plan_without_network(
+                survey, request, source if isinstance(source, Table) else None
+            )
+        key = None if callable(self.pooling) else self._key()
+        return _cache.remember(
+            _cache.subkey(key, "plan", survey, request),
+            lambda: plan_layers(source.bind(replica(module)), survey, request),
+        )
 
     def _check_parameters(self) -> None:
         check_flag("train_network", self.train_network)
@@ -232,41 +261,62 @@ class LayerExtractor:
         else:
             transformers, module = unwrap(self.network, X, self.search if self.cache else None)
             self.transformers = copy.deepcopy(transformers)
-        if device is None and device_of(module).type == "mps":  # It has no float64.
-            device = memory.CPU
-        self.module = eval_copy(module, device)
+        self.module = eval_copy(module, device or _place_for_copy(module))
         self.search = _cache.search_key(self.search, module, self.pooling)
 
     def _open(self, X: Any, *, any_order: bool) -> Source:
         return later_source(X, self.module, self.transformers, self.roles, any_order=any_order)
 
-    def _read(self, source: Source, y: Any, fingerprints: bool) -> Reading:
-        device, matrix = self.compute_device, self._as_matrix(source, self.compute_device)
-        if matrix is None:
-            with self._reader(source) as reader:
-                activations, labels = self._pass(reader, source).whole()
-        else:
-            activations, labels = {"input": matrix}, None
-        if y is not None and labels is not None and not source.exact:
+    def _read(self, source: Source, y: Any, fingerprints: bool, *, labelled: bool) -> Reading:
+        device, tokens = self.compute_device, self._tokens(y, labelled=labelled)
+        found = self._at_hand(source)
+        labels = source.labels
+        if rest := [name for name in self.plan["layers"] if name not in found]:
+            with self.select(rest)._reader(source) as reader:
+                read, labels = Pass(reader, source, tokens, self._key, self.verbose).whole()
+        for name, rows in found.items():
+            if isinstance(rows, Tensor) and memory.fits(len(found) * rows.nbytes, device):
+                found[name] = rows.to(device)
+        activations = {n: found[n] if n in found else read[n] for n in self.plan["layers"]}
+        _check_lengths(tokens.n_rows if tokens else next(iter(activations.values())).shape[0], y)
+        if tokens is not None:
+            y = typed(labels)
+        elif y is None:
+            y = labels
+        elif labels is not None and not source.exact:
             _check_not_shuffled(y, labels)
-        y = labels if y is None else y
-        _check_lengths(next(iter(activations.values())).shape[0], y)
-        return Reading(activations, y, device, source.fingerprints() if fingerprints else None)
+        prints = source.fingerprints() if fingerprints else None
+        return Reading(activations, y, device, prints, tokens.sentences() if tokens else None)
 
-    def _as_matrix(self, source: Source, device: torch.device | None) -> Any:
-        if self.module is not None:
-            return None
-        return as_matrix_without_copy(source, self.plan, device, self.keep_sparse)
+    def _blocks(
+        self, X: Any, tokens: Tokens | None, *, any_order: bool
+    ) -> Iterator[tuple[Block, Labels]]:
+        source = self._open(X, any_order=any_order)
+        found = self._at_hand(source)
+        if len(found) < len(self.plan["layers"]):
+            with self._reader(source) as reader:
+                yield from Pass(reader, source, tokens, self._key, self.verbose).blocks(self.widths)
+        elif not all(isinstance(rows, Tensor) for rows in found.values()):
+            yield found, source.labels
+        else:
+            size = memory.block_rows(sum(rows[0].nbytes for rows in found.values()))
+            for part in memory.blocks(source.n_rows or 0, size):
+                block = {name: rows[part].to(self.compute_device) for name, rows in found.items()}
+                yield block, None if source.labels is None else source.labels[part]
+
+    def _at_hand(self, source: Source) -> dict[str, Any]:
+        if self.module is not None or not isinstance(source, Table):
+            return {}
+        return matrices_at_hand(source, self.plan, keep_sparse=self.keep_sparse)
+
+    def _tokens(self, y: Any = None, *, labelled: bool = False) -> Tokens | None:
+        return Tokens(self.plan, y, labelled=labelled) if self.plan["tokens"] else None
 
     @contextmanager
     def _reader(self, source: Source) -> Iterator[Reader]:
         with nullcontext() if self.module is None else self.replicas.borrow(self.module) as module:
-            yield Reader(
-                None if module is None else source.bind(module), self.plan, self.compute_device
-            )
-
-    def _pass(self, reader: Reader, source: Source) -> Pass:
-        return Pass(reader, source, self.batch_size, self._key(), self.verbose)
+            bound = None if module is None else source.bind(module)
+            yield Reader(bound, self.plan, self.compute_device, self.batch_size)
 
     def _key(self) -> _cache.Key:
         if self.module is None or self.train_network or not self.cache:
@@ -279,6 +329,31 @@ def check_one_layer(layer: Any) -> None:
     (request, *_) = as_requests(layer, "layer")
     if not np.isscalar(layer) or layer == "auto" or is_glob(request):
         raise ValueError(f"layer must be one layer's name or index; got {layer!r}.")
+
+
+def _token_form(source: Source, y: Any) -> str:
+    """Tell whether y, or else what X carries, has a target for each token, and in which form."""
+    if y is not None:
+        return token_form(y)
+    first = next(source.peek())
+    ids, labels = first.columns.get("input_ids", ()), first.labels
+    # The first sentences may have no padding, and so no -100.
+    along = labels is not None and labels.dtype.kind == "i" and np.shape(ids) == labels.shape
+    return token_form(labels) or "matrix" * along
+
+
+def _place_for_copy(module: nn.Module) -> torch.device | None:
+    """Return the CPU if the copy cannot be where the network is; otherwise None."""
+    sizes = collections.Counter[torch.device]()
+    for tensor in weights_of(module):
+        sizes[tensor.device] += tensor.numel() * tensor.itemsize
+    if full := [d for d in sizes if d.type == "cuda" and sizes[d] > memory.available(d)]:
+        warnings.warn(
+            f"{full[0]} has no room for a copy of the network, so it is read on the CPU. Keep "
+            "your network on the CPU and name the GPU as device, to have one copy there.",
+            stacklevel=2,
+        )
+    return memory.CPU if full or device_of(module).type == "mps" else None  # MPS has no float64.
 
 
 def _dry_run(layers: list[str | int], untrained: nn.Module, sample: Batch) -> DryRun:

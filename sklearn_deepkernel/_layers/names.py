@@ -59,7 +59,8 @@ def select_modules(module: nn.Module, layers: Any) -> list[str]:
     selected = set()
     for request in as_requests(layers):
         name = child_name(module, request) if isinstance(request, int) else request
-        found = match_glob(name, known) if is_glob(name) else [_first_name(module, name)]
+        pattern = is_glob(name) and name not in known
+        found = match_glob(name, known) if pattern else [_first_name(module, name)]
         if not found or found[0] not in known:
             _refuse_unknown(module, name, known)
         selected.update(found)
@@ -89,7 +90,7 @@ def resolve(probe: ShapeProbe, requests: Sequence[str | int]) -> dict[str, Site]
     for request in requests:
         if isinstance(request, int):
             request = _call_of_child(probe, request, names)
-        if is_glob(request):
+        if is_glob(request) and request not in names:
             probe.require_full_pass()
             found = _match_sites(request, readable)
         else:

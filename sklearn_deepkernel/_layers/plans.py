@@ -1,20 +1,29 @@
 """Deciding once, in fit, how each layer is read."""
 
 import math
-from typing import Any, TypedDict
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from .._inputs.tables import Batch
-from .._models.feeding import Casts, features_of, float_dtype, is_feature
+from .._inputs.chunks import shapes
+from .._inputs.tables import ITEMS, Batch, Table
+from .._models.feeding import Casts, features_of
 from .axes import Axes, find_axes
+from .independence import RowCheck
 from .names import resolve
-from .padding import real_tokens
+from .padding.lengths import LengthProbe, find_paddings
+from .padding.masks import unplaced_masks
+from .padding.positions import Padding, padded_length
 from .pooling import Pooling, choose_pooling
-from .probe import ShapeProbe
+from .probe import ShapeProbe, without_words
 from .stages import natural_stages
-from .tracing import INPUT, OUTPUT, Site
+from .tracing import INPUT, Site
+
+# How far X is searched for signs of padding, and for rows of another shape.
+_SURVEY_ROWS = 256
+_SURVEY_BYTES = 2**23
 
 
 class Layer(TypedDict):
@@ -24,7 +33,13 @@ class Layer(TypedDict):
     row_axis: tuple[int, str]
     shape: tuple[int, ...]
     pooling: Pooling
-    hides_padding: bool
+    follows: tuple[int, str, int] | None
+    hides: tuple[int, ...]
+    """These two are as in `Axes`."""
+    unplaced: dict[str, float]
+    """Masks that may belong to it, with the one value that they must have everywhere."""
+    n_calls: int
+    """How many of the plan's `calls` the network has begun when it gets here."""
 
 
 class Plan(TypedDict):
@@ -32,112 +47,195 @@ class Plan(TypedDict):
 
     casts: Casts
     layers: dict[str, Layer]
+    paddings: list[Padding]
+    tokens: str
+    """Where each token is a row: whether answers are a "matrix" or "ragged". Else empty."""
     dtype: torch.dtype
     generators: list[str]
     """The global generators that the network draws from."""
+    random: list[str]
+    """The layers that change with those draws."""
+    takes_one_row: bool
+    varies: bool
+    """Whether the rows of X differ in shape."""
     row_bytes: int
     """What one row takes at the network's widest point."""
-    end: tuple[str, int, str, str]
-    """The last site that the network reaches."""
+    row_size: int
+    """The number of values in that row of X."""
+    calls: list[str]
+    """The modules in the order in which they are first called."""
 
 
-def input_tensor(inputs: Batch) -> Tensor:
-    """Return the layer "input": X, or the features of a dict side by side."""
-    features = [inputs[name] for name in features_of(inputs)] or list(inputs.values())
+class Survey(NamedTuple):
+    """What a plan is made from."""
+
+    sample: Batch
+    """Two rows to try the network on."""
+    rows: Batch
+    """More rows, to find masks by."""
+    other: Batch | None
+    """Two rows of another shape, if there are any."""
+
+    @classmethod
+    def of(cls, sample: Batch, tables: Iterable[Table]) -> "Survey":
+        """Look through the first tables of X."""
+        sample = without_words(sample)
+        row_bytes = sum(rows[0].nbytes for rows in sample.values())
+        most = max(2, min(_SURVEY_ROWS, _SURVEY_BYTES // max(1, row_bytes)))
+        parts, other, n_rows = [sample], None, 0
+        for table in tables:
+            step = math.ceil(table.n_rows / most) if len(sample) > 1 else table.n_rows
+            part = without_words(table.take(slice(None, None, step)))
+            if shapes(part) == shapes(sample):
+                parts.append(part)
+            elif other is None or row_size(part) > row_size(other):
+                other = {name: rows[[0, 0]] for name, rows in part.items()}
+            if (n_rows := n_rows + table.n_rows) >= most:
+                break
+        return cls(sample, {name: torch.cat([p[name] for p in parts]) for name in sample}, other)
+
+
+class Request(NamedTuple):
+    """What the user asks for."""
+
+    layers: list[str | int]
+    pooling: Any
+    dtype: torch.dtype | None
+    tokens: str
+    always_strip: bool
+
+
+def row_size(batch: Batch) -> int:
+    """Return the number of values in a row."""
+    return sum(math.prod(tensor.shape[1:]) for tensor in batch.values())
+
+
+def input_tensor(inputs: Batch, entry: str = "") -> Tensor:
+    """Return an entry of X, or the layer "input": X, or the features of a dict side by side."""
+    features = [inputs[name] for name in ([entry] if entry else features_of(inputs) or inputs)]
     if len(features) == 1:
         return features[0]
-    return torch.cat([tensor.reshape(len(tensor), -1) for tensor in features], dim=1)
+    # Beside floats, torch would round long integers to float32.
+    mixed = {tensor.is_floating_point() for tensor in features} == {True, False}
+    flat = (tensor.reshape(len(tensor), -1) for tensor in features)
+    return torch.cat([tensor.double() if mixed else tensor for tensor in flat], dim=1)
 
 
 def find_sites(probe: ShapeProbe, layers: list[str | int]) -> dict[str, Site]:
     """Return the layers that are asked for, by name and in execution order."""
     sites = natural_stages(probe) if layers == ["auto"] else resolve(probe, layers)
+    if ITEMS in probe.sample and "input" in sites:
+        if layers != ["auto"]:
+            raise ValueError("There is no layer 'input' where the batches of X are objects.")
+        del sites["input"]
     if not sites:
         raise ValueError("No stage of the network gives a tensor with one row for each sample.")
     return sites
 
 
-def plan_layers(
-    module: nn.Module, sample: Batch, layers: Any, pooling: Any, dtype: torch.dtype | None
-) -> Plan:
-    """Try the module on two rows, find the layers that are asked for, and settle their pooling."""
-    probe = ShapeProbe(module, sample)
-    sites = find_sites(probe, layers)
+def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
+    """Try the module on a few rows, find the layers asked for, and settle their pooling."""
+    probe = ShapeProbe(module, survey.sample)
+    sites = find_sites(probe, request.layers)
     inner = {name: site for name, site in sites.items() if site != INPUT}
-    row_axes = probe.confirm_rows(inner, float_dtype(module) or torch.float32)
-    planned = {}
-    dtypes = [probe.trace.seen[site].dtype for site in inner.values()]
+    check = RowCheck(probe, inner)
+    lengths = find_paddings(probe, survey.rows, always_strip=request.always_strip)
+    if request.tokens and not lengths:
+        lengths = [LengthProbe(probe, no_padding(survey.sample))]
+    paddings = [one.padding for one in lengths]
+    other = None if survey.other is None else probe.trace_of(survey.other)
+    unplaced = unplaced_masks(survey.rows, paddings)
+    planned, dtypes = {}, [probe.trace.seen[site].dtype for site in inner.values()]
     if "input" in sites:
-        inputs = probe.feeder.cast(sample)
-        tensor = input_tensor(inputs)
-        same = probe.row_axis(INPUT) and probe.row_shape(INPUT) == tensor.shape[1:]
-        axes = find_axes(probe, INPUT) if same else _axes_of_input(inputs)
-        planned["input"] = _plan_input(tensor, axes, pooling)
-        dtypes.append(tensor.dtype)
+        inputs = probe.feeder.cast(survey.sample)
+        tensor, axes = input_tensor(inputs), axes_of_input(survey, "", paddings)
+        if axes == Axes() and probe.row_axis(INPUT) and probe.row_shape(INPUT) == tensor.shape[1:]:
+            axes = find_axes(probe, INPUT, [], None)
+        no_width = (axes.varies and not axes.follows) or (axes.follows and tensor.ndim == 2)
+        if not (no_width and request.layers == ["auto"] and inner):
+            planned["input"] = plan_layer("input", INPUT, tensor.shape[1:], axes, request, unplaced)
+            dtypes += [inputs[name].dtype for name in features_of(inputs)]
+    calls = list(dict.fromkeys(call.module for call in probe.trace.calls if call.module))
     for name, site in inner.items():
-        shape, axes = probe.row_shape(site), find_axes(probe, site)
-        planned[name] = Layer(
-            site=(site.module, site.call, site.side, site.entry),
-            row_axis=(row_axes[name].axis, row_axes[name].merged),
-            shape=shape,
-            pooling=choose_pooling(pooling, name, shape, axes, is_input=False),
-            hides_padding=axes.hides_padding,
-        )
+        shape, axes = probe.row_shape(site), find_axes(probe, site, lengths, other)
+        if axes.follows and axes.follows[1] == "start" and axes.tokens is not None:
+            length = padded_length(survey.sample, paddings[axes.follows[0]])
+            shape = (*shape[: axes.tokens], length, *shape[axes.tokens + 1 :])
+        planned[name] = plan_layer(name, site, shape, axes, request, unplaced)
+        planned[name]["row_axis"] = (check.axes[name].axis, check.axes[name].merged)
+        planned[name]["n_calls"] = probe.trace.seen[site].n_modules
     return Plan(
         casts=probe.feeder.casts,
-        layers=planned,
-        dtype=dtype or _arithmetic_dtype(dtypes),
+        layers=token_layers(planned, paddings, survey, request) if request.tokens else planned,
+        paddings=paddings,
+        tokens=request.tokens,
+        dtype=request.dtype or (torch.float64 if torch.float64 in dtypes else torch.float32),
         generators=probe.generators,
+        random=check.random,
+        takes_one_row=check.takes_one_row,
+        varies=survey.other is not None,
         row_bytes=probe.largest_row_bytes(),
-        end=OUTPUT[:] if probe.row_axis(OUTPUT) else list(planned.values())[-1]["site"],
+        row_size=row_size(survey.sample),
+        calls=calls,
     )
 
 
-def plan_without_network(
-    sample: Batch, layers: list[str | int], pooling: Any, dtype: torch.dtype | None
-) -> Plan:
-    """Plan to read X itself, which is the representation already."""
-    if unknown := [name for name in layers if name not in ("auto", "input", "output")]:
-        raise ValueError(
-            f"There is no layer {unknown[0]!r}: with network=None, X is the representation and "
-            "its only layer is 'input'."
-        )
-    tensor = input_tensor(sample)
-    axes = _axes_of_input(sample)
-    if pooling == "auto" and axes.tokens is None:
-        pooling = "flatten"
-    return Plan(
-        casts={name: "float" if is_feature(name) else "keep" for name in sample},
-        layers={"input": _plan_input(tensor, axes, pooling)},
-        dtype=dtype
-        or _arithmetic_dtype([torch.float64 if _has_long_integers(tensor) else tensor.dtype]),
-        generators=[],
-        row_bytes=8 * math.prod(tensor.shape[1:]),
-        end=INPUT[:],
-    )
+def axes_of_input(survey: Survey, entry: str, paddings: list[Padding]) -> Axes:
+    """Return the axes of an entry of X, or of the layer "input", as far as X itself shows them."""
+    names = [entry] if entry else features_of(survey.sample)
+    shape = input_tensor(survey.sample, entry).shape[1:]
+    resized = input_tensor(survey.other or survey.sample, entry).shape[1:]
+    changed = [axis for axis, size in enumerate(shape) if resized[axis : axis + 1] != (size,)]
+    if len(names) != 1:
+        return Axes(varies=bool(changed))
+    for index, padding in enumerate(paddings):
+        if (axis := padding["inputs"].get(names[0])) is not None:
+            return Axes(tokens=axis - 1, follows=(index, "start", 1), varies=bool(changed))
+    return Axes(tokens=changed[0] if len(changed) == 1 else None, varies=bool(changed))
 
 
-def _has_long_integers(tensor: Tensor) -> bool:
-    """Tell whole numbers, such as timestamps, that float32 would round."""
-    return not tensor.is_floating_point() and bool(tensor.double().abs().max() > 2**24)
-
-
-def _axes_of_input(inputs: Batch) -> Axes:
-    mask = real_tokens(inputs)
-    along = mask is not None and input_tensor(inputs).shape[:2] == mask.shape
-    return Axes(tokens=0 if along else None)
-
-
-def _plan_input(tensor: Tensor, axes: Axes, pooling: Any) -> Layer:
-    shape = tuple(tensor.shape[1:])
+def plan_layer(
+    name: str, site: Site, shape: Any, axes: Axes, request: Request, unplaced: dict[str, float]
+) -> Layer:
+    """Settle the pooling of a layer whose rows are on its first axis."""
+    is_input = site[:3] == INPUT[:3]
+    pooling = choose_pooling(request.pooling, name, tuple(shape), axes, is_input=is_input)
+    needs_no_axes = callable(request.pooling) or request.pooling == "flatten"
     return Layer(
-        site=INPUT[:],
+        site=site[:],
         row_axis=(0, ""),
-        shape=shape,
-        pooling=choose_pooling(pooling, "input", shape, axes, is_input=True),
-        hides_padding=False,
+        shape=tuple(shape),
+        pooling=pooling,
+        follows=axes.follows,
+        hides=axes.hides,
+        unplaced={} if needs_no_axes or axes.follows or len(shape) < 2 else unplaced,
+        n_calls=0,
     )
 
 
-def _arithmetic_dtype(dtypes: list[torch.dtype]) -> torch.dtype:
-    return torch.float64 if torch.float64 in dtypes else torch.float32
+def no_padding(sample: Batch) -> Padding:
+    """Take the second axis of X for its tokens, where nothing says which is."""
+    names = [name for name in features_of(sample) if sample[name].ndim in (2, 3)]
+    if not names:
+        raise ValueError("y has several labels a row, but X has no tokens. Pixels cannot be rows.")
+    inputs = {name: 1 for name in names if sample[name].shape[1] == sample[names[0]].shape[1]}
+    return Padding(name=names[0], kind="none", value=0, inputs=inputs, strip="none")
+
+
+def token_layers(
+    layers: dict[str, Layer], paddings: list[Padding], survey: Survey, request: Request
+) -> dict[str, Layer]:
+    """Keep the layers that have a vector for each token."""
+    if len(paddings) > 1:
+        names = " or ".join(repr(padding["name"]) for padding in paddings)
+        raise ValueError(f"y has a label for each token, but those may be the tokens of {names}.")
+    length, kept = padded_length(survey.sample, paddings[0]), {}
+    for name, layer in layers.items():
+        follows, shape = layer["follows"], layer["shape"]
+        if follows and len(shape) > 1 and shape[layer["pooling"]["tokens"] or 0] >= length:
+            kept[name] = layer | {"pooling": layer["pooling"] | {"method": "tokens", "grid": None}}
+        elif request.layers != ["auto"]:
+            raise ValueError(f"y has a label for each token, but layer {name!r} has no such rows.")
+    if not kept:
+        raise ValueError("y has a label for each token, but no layer has a vector for each token.")
+    return kept

@@ -1,24 +1,22 @@
-"""Following a plan: a batch of inputs in, each layer's pooled rows out."""
+"""Following a plan: batches of inputs in, each layer's pooled rows out."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from .._inputs.sources import Source
-from .._inputs.tables import PLAIN, Batch
-from .._inputs.validation import Validated
-from .._models.feeding import Feeder, all_finite, float_dtype
+from .._inputs.tables import ITEMS, WORDS, Batch
+from .._models.feeding import Feeder, all_finite
 from .._utils import memory
-from .._utils.arrays import to_tensor
 from .._utils.randomness import OwnRandomness
-from .padding import check_mask, cropped, padded_on_the_right, real_tokens
-from .plans import Plan, input_tensor
+from .padding.grouping import SLOTS, by_length, n_rows_of
+from .padding.positions import check_padding, margins, real_positions
+from .plans import Layer, Plan, input_tensor, row_size
 from .pooling import pool
-from .probe import agree, failure, rows_first
+from .probe import failure, rows_first, without_words
+from .storage import Block, stack_rows
 from .tracing import INPUT, Site, Value, capture
 
 # Larger batches are no faster, and a network holds several tensors of its widest size.
@@ -30,130 +28,210 @@ class _LayerError(ValueError):
     """A layer cannot be read. It passes through the network, but is not the network's fault."""
 
 
+class _NetworkError(ValueError):
+    """The network raised an exception of its own."""
+
+
 class Reader:
     """Reads the planned layers of a module, or of X itself where there is no module."""
 
-    def __init__(self, module: nn.Module | None, plan: Plan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
+    def __init__(
+        self, module: nn.Module | None, plan: Plan, device: torch.device, batch_size: int | str
+    ) -> None:
+        self.plan, self.device, self._batch_size = plan, device, batch_size
         if module is None:
             self._feeder = Feeder(nn.Identity(), plan["casts"], device, plan["dtype"])
         else:
             self._feeder = Feeder(module, plan["casts"], device)
-        self._names = {Site(*layer["site"]): name for name, layer in plan["layers"].items()}
+        names = {Site(*layer["site"]): name for name, layer in plan["layers"].items()}
+        self._of_inputs = {site: name for site, name in names.items() if site[:3] == INPUT[:3]}
+        self._inner = {site: name for site, name in names.items() if site not in self._of_inputs}
         self._randomness = OwnRandomness(device, names=plan["generators"])
-        self._ignores_right_padding: bool | None = False if module is None else None
+        strips = any(padding["strip"] != "none" for padding in plan["paddings"])
+        self.regroups = bool(self._inner) and (strips or plan["varies"])
+        """Whether it pays to be given many batches at once."""
 
-    def batch_size(self, request: int | str) -> int:
-        """Resolve "auto" from the size of the network's widest tensor."""
-        if request != "auto":
-            return int(request)
-        rows = memory.block_rows(_LIVE_TENSORS * self.plan["row_bytes"])
+    def batch_size(self, batch: Batch | None = None) -> int:
+        """Resolve "auto" from the size of the network's widest tensor, on rows like these."""
+        if self._batch_size != "auto":
+            return int(self._batch_size)
+        growth = row_size(batch) / self.plan["row_size"] if batch and self.plan["row_size"] else 1
+        rows = memory.block_rows(int(_LIVE_TENSORS * self.plan["row_bytes"] * growth))
         return max(2, min(rows if self.device.type == "cpu" else 16 * rows, _MOST_ROWS))
 
-    def read(self, batch: Batch) -> dict[str, Tensor]:
-        """Return a (rows, width) matrix for each layer."""
-        if len(next(iter(batch.values()))) == 1:
-            # A network that calls squeeze() would lose the axis of a single row.
-            twice = self.read({name: tensor[[0, 0]] for name, tensor in batch.items()})
-            return {name: rows[:1] for name, rows in twice.items()}
-        with self._randomness.active():
-            try:
-                found = self._read(batch)
-            except _LayerError as error:
-                raise ValueError(*error.args) from error.__cause__
-        if missing := [name for site, name in self._names.items() if site not in found]:
-            raise ValueError(f"The network does not reach layer {missing[0]!r} on every batch.")
-        return {name: found[site] for site, name in self._names.items()}
+    def read(self, batches: list[Batch], advance: Callable[[int], Any] = int) -> Block:
+        """Return a matrix for each layer, with the batches' rows or marked tokens in order.
 
-    def _read(self, batch: Batch) -> dict[Site, Tensor]:
-        mask = real_tokens(batch)
-        if mask is not None:
-            check_mask(batch, mask)
-            self._check_padding_is_located(mask)
-            if not mask[:, 0].all() and self._may_move_padding(batch, mask):
-                batch = padded_on_the_right(batch, mask)
-        inputs = self._feeder.cast(batch)
-        mask = real_tokens(inputs)
-        n_rows = len(next(iter(inputs.values())))
-
-        def keep(site: Site, value: Value) -> Tensor:
-            try:
-                return self._to_rows(self._names[site], value, n_rows, mask)
-            except Exception as error:
-                raise _LayerError(f"Cannot read layer {self._names[site]!r}. {error}") from error
-
-        found = {INPUT: keep(INPUT, Value(input_tensor(inputs)))} if INPUT in self._names else {}
+        `advance` is told of the rows that have gone through the network.
+        """
+        self._advance = advance
+        batches, n_slots = self._numbered(batches)
+        found: Block = {}
         try:
-            return found | capture(self._feeder, inputs, self._names.keys() - {INPUT}, keep)
+            for site, name in self._of_inputs.items():
+                found[name] = stack_rows([self._read_input(name, site, one) for one in batches])
+            for slots, block in self._run(batches) if self._inner else ():
+                if len(slots) == n_slots:
+                    found |= block
+                    continue
+                for name, rows in block.items():
+                    if name not in found:
+                        found[name] = rows.new_empty((n_slots, rows.shape[1]))
+                    check_width(name, rows.shape[1], found[name].shape[1])
+                    found[name][slots] = rows
+        except (_LayerError, _NetworkError) as error:
+            raise ValueError(*error.args) from error.__cause__
+        return {name: found[name] for name in self.plan["layers"]}
+
+    def _numbered(self, batches: list[Batch]) -> tuple[list[Batch], int]:
+        """Check the batches, and give each row or marked token its place in the result."""
+        numbered, start = [], 0
+        for batch in batches:
+            inputs = without_words(batch)
+            self._feeder.check_names(inputs)
+            for padding in self.plan["paddings"]:
+                check_padding(inputs, padding)
+            if not self.plan["tokens"]:
+                slots = torch.arange(start, start := start + n_rows_of(batch))
+            else:
+                marks = marked_tokens(batch, self.plan)
+                slots = torch.full(marks.shape, -1)
+                slots[marks] = torch.arange(start, start := start + int(marks.sum()))
+            numbered.append(inputs | {SLOTS: slots})
+        return numbered, start
+
+    def _read_input(self, name: str, site: Site, batch: Batch) -> Tensor:
+        """Read X itself, as it was given."""
+        inputs = self._feeder.cast(_without_slots(batch), copy=False)
+        return self._to_rows(name, Value(input_tensor(inputs, site.entry)), batch)
+
+    def _run(self, batches: list[Batch]) -> Iterator[tuple[Tensor, Block]]:
+        """Yield the layers for some rows at a time, with their places in the result."""
+        for group in by_length(batches, self.plan["paddings"]):
+            try:
+                yield from self._run_in_parts(group)
+            except _NetworkError:
+                if all(padding["strip"] == "none" for padding in self.plan["paddings"]):
+                    raise
+                # These rows need their padding, as those shorter than a kernel do.
+                for batch in batches:
+                    own = torch.isin(batch[SLOTS], group[SLOTS][group[SLOTS] >= 0])
+                    if (rows := own.view(len(own), -1).any(dim=1)).any():
+                        yield from self._run_in_parts({n: t[rows] for n, t in batch.items()})
+
+    def _run_in_parts(self, batch: Batch) -> Iterator[tuple[Tensor, Block]]:
+        n_rows, most = n_rows_of(batch), self.batch_size(_without_slots(batch))
+        size = most if self._batch_size != "auto" else math.ceil(n_rows / math.ceil(n_rows / most))
+        for rows in memory.blocks(n_rows, n_rows if ITEMS in batch else size):
+            part = {name: tensor[rows] for name, tensor in batch.items()}
+            slots = part[SLOTS][part[SLOTS] >= 0]
+            self._advance(n_rows_of(part))
+            if n_rows_of(part) > 1 or self.plan["takes_one_row"]:
+                yield slots, self._forward(part)
+            else:
+                twice = self._forward({name: tensor[[0, 0]] for name, tensor in part.items()})
+                yield slots, {name: found[: len(slots)] for name, found in twice.items()}
+
+    def _forward(self, batch: Batch) -> Block:
+        def keep(site: Site, value: Value) -> Tensor:
+            return self._to_rows(self._inner[site], value, batch)
+
+        inputs = self._feeder.cast(_without_slots(batch))
+        try:
+            with self._randomness.active():
+                found = capture(self._feeder, inputs, self._inner, keep)
         except (_LayerError, torch.OutOfMemoryError):
             raise
-        except (RuntimeError, IndexError) as error:
-            raise failure(error, batch) from error
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise _NetworkError(*failure(error, inputs).args) from error
+        if missing := [name for site, name in self._inner.items() if site not in found]:
+            raise ValueError(f"The network does not reach layer {missing[0]!r} on every batch.")
+        return {name: found[site] for site, name in self._inner.items()}
 
-    def _to_rows(self, name: str, value: Value, n_rows: int, mask: Tensor | None) -> Tensor:
-        layer = self.plan["layers"][name]
-        pooling, fitted = layer["pooling"], layer["shape"]
+    def _to_rows(self, name: str, value: Value, batch: Batch) -> Tensor:
+        try:
+            rows = self._pooled(self.plan["layers"][name], value, batch)
+        except Exception as error:
+            raise _LayerError(f"Cannot read layer {name!r}. {error}") from error
+        rows = rows.to(
+            self.device, self.plan["dtype"], copy=True, memory_format=torch.contiguous_format
+        )
+        return rows.view(len(rows), math.prod(rows.shape[1:]))
+
+    def _pooled(self, layer: Layer, value: Value, batch: Batch) -> Tensor:
+        pooling, fitted, n_rows = layer["pooling"], layer["shape"], n_rows_of(batch)
         tensor = rows_first(value.tensor, layer["row_axis"], n_rows)
-        shape = tuple(tensor.shape[1:])
-        if value.lengths is not None:
-            mask = torch.arange(shape[0], device=tensor.device) < value.lengths[:, None]
-        elif not pooling["masked"]:
-            mask = None
+        shape, axis = tuple(tensor.shape[1:]), pooling["tokens"] or 0
         flat = pooling["method"] == "flatten"
         # Rows of one size that come flat or as images are the same rows.
         reshaped = flat and len(shape) != len(fitted) and math.prod(shape) == math.prod(fitted)
-        resized = flat and mask is None and shape != fitted
+        resized = flat and not pooling["masked"] and shape != fitted
         if len(tensor) != n_rows or ((resized or len(shape) != len(fitted)) and not reshaped):
             raise ValueError(
                 f"Its rows have shape {shape}, but had shape {fitted} in fit. Resize X, or use "
                 "pooling='mean', whose width does not depend on the size of the input."
             )
-        pooled = pool(tensor.to(self.plan["dtype"]), pooling, mask)
-        if flat and mask is not None:
-            pooled = _with_length(pooled, mask, fitted[pooling["tokens"] or 0])
-        rows = pooled.to(self.plan["dtype"], copy=True, memory_format=torch.contiguous_format)
-        return rows.view(n_rows, -1)
+        if self.plan["tokens"]:
+            assert layer["follows"] is not None
+            marks = _at_resolution(batch[SLOTS] >= 0, shape[axis], layer["follows"][1])
+            return tensor.movedim(axis + 1, 1)[marks.to(tensor.device)]
+        if value.lengths is not None:
+            real: Tensor | None = torch.arange(shape[0]) < value.lengths.cpu()[:, None]
+        else:
+            real = self._real_positions(layer, batch, shape[axis] if shape else 0)
+        real = None if real is None else real.to(tensor.device)
+        pooled = pool(tensor.to(self.plan["dtype"]), pooling, real)
+        return _with_length(pooled, real, fitted[axis]) if flat and pooling["masked"] else pooled
 
-    def _check_padding_is_located(self, mask: Tensor) -> None:
-        hiding = [name for name, layer in self.plan["layers"].items() if layer["hides_padding"]]
-        if hiding and not mask.all():
-            raise ValueError(
-                f"Layer {hiding[0]!r} has shape {self.plan['layers'][hiding[0]]['shape']}, which "
-                f"does not follow the mask's {mask.shape[1]} tokens one for one, so its padding "
-                "cannot be left out. Choose another layer, or pass rows without padding, for "
-                "instance from a DataLoader with batch_size=1."
-            )
-
-    def _may_move_padding(self, batch: Batch, mask: Tensor) -> bool:
-        """Tell whether the network treats a row padded on the right like one with no padding.
-
-        BERT and GPT-2 do, and count positions from the left edge, so padding there would shift
-        every token. A network that reads its last position does not, and gets X as it is.
-        """
-        if self._ignores_right_padding is None:
-            row = [int(mask[:, 0].byte().argmin())] * 2
-            padded = padded_on_the_right({n: t[row] for n, t in batch.items()}, mask[row])
-            unpadded = cropped(padded, mask[row], int(mask[row[0]].sum()))
-            self._ignores_right_padding = self._end_agrees(padded, unpadded)
-        return self._ignores_right_padding
-
-    def _end_agrees(self, padded: Batch, unpadded: Batch) -> bool:
-        end = Site(*self.plan["end"])
-        try:
-            long, short = (
-                capture(self._feeder, self._feeder.cast(one), [end], lambda _, v: v.tensor)[end]
-                for one in (padded, unpadded)
-            )
-        except Exception:
-            return False  # The network takes one length only.
-        dtype = float_dtype(self._feeder.module) or torch.float32
-        same_tokens = long[tuple(slice(size) for size in short.shape[: long.ndim])]
-        return agree(same_tokens, short, dtype)
+    def _real_positions(self, layer: Layer, batch: Batch, size: int) -> Tensor | None:
+        """Mark the positions that count on the layer's axis of tokens, unless all do."""
+        paddings = self.plan["paddings"]
+        names = [name for name, value in layer["unplaced"].items() if (batch[name] != value).any()]
+        hidden = (paddings[index] for index in layer["hides"])
+        names += [padding["name"] for padding in hidden if not real_positions(batch, padding).all()]
+        if not names and layer["follows"] is None:
+            return None
+        if not names and layer["follows"] is not None:
+            index, align, stride = layer["follows"]
+            real = real_positions(batch, paddings[index]).cpu()
+            if real.all() and (align == "end" or size == real.shape[1]):
+                return None
+            if align == "start":
+                return _at_resolution(real, size, align)
+            (before, after), positions = margins(real), torch.arange(size)
+            if size <= real.shape[1] or not before.any():  # Else a prefix stands ahead of padding.
+                last = (size - 1 - after // stride).clamp(min=0)
+                first = (before // stride).minimum(last)
+                return (positions >= first[:, None]) & (positions <= last[:, None])
+            names = [paddings[index]["name"]]
+        raise ValueError(
+            f"X{f'[{names[0]!r}]' * bool(names[0])} marks padding that cannot be placed among the "
+            f"layer's positions, of shape {layer['shape']}, so that padding cannot be left out. "
+            "Choose a layer that is a vector, or pass a list of rows without padding."
+        )
 
 
-def _with_length(tokens: Tensor, mask: Tensor, length: int) -> Tensor:
+def marked_tokens(batch: Batch, plan: Plan) -> Tensor:
+    """Mark the tokens that are rows: one for each word if X has words, else all real ones."""
+    return (batch[WORDS] if WORDS in batch else real_positions(batch, plan["paddings"][0])).cpu()
+
+
+def _without_slots(batch: Batch) -> Batch:
+    return {name: tensor for name, tensor in batch.items() if name != SLOTS}
+
+
+def _at_resolution(marks: Tensor, size: int, align: str) -> Tensor:
+    """Fit marks on the input's tokens to a layer that has each of those, and maybe more."""
+    if marks[:, size:].any():
+        raise ValueError(f"It has {size} positions, for rows of {marks.shape[1]} tokens.")
+    extra = size - marks.shape[1]
+    return nn.functional.pad(marks, (0, extra) if align == "start" else (extra, 0))
+
+
+def _with_length(tokens: Tensor, real: Tensor | None, length: int) -> Tensor:
     """Add or drop trailing padding, so that flattened rows have the width that they had in fit."""
-    if tokens.shape[1] > length and (longest := int(mask.sum(dim=1).max())) > length:
+    longest = tokens.shape[1] if real is None else int(real.sum(dim=1).max())
+    if longest > length:
         raise ValueError(
             f"A row has {longest} tokens, and pooling='flatten' was fitted on {length}. "
             "Pad all rows to one length, or use pooling='mean'."
@@ -163,32 +241,18 @@ def _with_length(tokens: Tensor, mask: Tensor, length: int) -> Tensor:
     return torch.cat([tokens[:, :length], zeros], dim=1)
 
 
-def check_finite(activations: dict[str, Tensor]) -> None:
+def check_width(layer: str, width: int, expected: int) -> None:
+    """Refuse rows of another width than earlier ones."""
+    if width != expected:
+        raise ValueError(
+            f"Layer {layer!r} has {width} features on these rows, but had {expected} on earlier "
+            "ones. Its pooling must give one width for all rows."
+        )
+
+
+def check_finite(activations: Block) -> None:
     """Refuse activations with NaN or infinity, naming the first layer that has any."""
     for name, rows in activations.items():
         if not all_finite(rows):
             cause = "X is too large" if name == "input" else "The network diverged, or overflows"
             raise ValueError(f"Layer {name!r} contains NaN or infinity. {cause} for its dtype.")
-
-
-def as_matrix_without_copy(
-    source: Source, plan: Plan, device: torch.device | None, keep_sparse: bool
-) -> Any:
-    """Return X as one matrix if that takes no pooling and little memory; otherwise None."""
-    layer, dtype = plan["layers"]["input"], plan["dtype"]
-    if not isinstance(source, Validated):
-        return None
-    X = source.columns[PLAIN]
-    if layer["pooling"]["method"] != "flatten" or X.shape[1:] != layer["shape"]:
-        return None
-    if scipy.sparse.issparse(X):
-        wanted = np.float64 if dtype == torch.float64 else np.float32
-        return X.astype(wanted, copy=False) if keep_sparse else None
-    clean = X.flags.c_contiguous and X.dtype.name == str(dtype).removeprefix("torch.")
-    if not (clean or memory.fits(X.size * dtype.itemsize)):
-        return None
-    matrix = to_tensor(X).to(dtype).contiguous().view(len(X), -1)
-    if X.dtype.itemsize > dtype.itemsize:
-        check_finite({"input": matrix})
-    moves = device is not None and device.type != "cpu" and memory.fits(matrix.nbytes, device)
-    return matrix.to(device) if moves else matrix

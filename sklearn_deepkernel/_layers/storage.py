@@ -19,7 +19,9 @@ Block = dict[str, Tensor]
 def collect(blocks: Iterable[Block], n_rows: int | None, *, exact: bool) -> Block:
     """Stack each layer's blocks. `n_rows` is their total, or an estimate of it if not `exact`."""
     rest = iter(blocks)
-    first = next(rest)
+    first = next(rest, None)
+    if first is None:
+        raise ValueError("No token has a target: all are -100, or on padding.")
     some = next(iter(first.values()))
     row_bytes = sum(rows.nbytes for rows in first.values()) // len(some)
     blocks = chain([first], rest)
@@ -67,6 +69,7 @@ def _on_disk(blocks: Iterable[Block]) -> Block:
                 if name not in files:
                     files[name] = stack.enter_context(tempfile.TemporaryFile())
                 last[name] = to_numpy(rows.contiguous())
+                _require_disk(last[name].nbytes)
                 files[name].write(last[name].data)
         mapped = {}
         for name, file in files.items():
@@ -80,7 +83,7 @@ def _require_disk(n_bytes: int) -> None:
     folder = tempfile.gettempdir()
     if n_bytes > (free := shutil.disk_usage(folder).free):
         raise MemoryError(
-            f"The activations need about {n_bytes / 2**30:,.2f} GiB, which is too much for memory "
+            f"The activations need {n_bytes / 2**30:,.2f} GiB more, which is too much for memory "
             f"and for {folder} ({free / 2**30:,.2f} GiB free). Use fewer rows or layers, or "
             "pooling='mean', or point TMPDIR to a larger disk."
         )

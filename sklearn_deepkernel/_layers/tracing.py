@@ -173,6 +173,8 @@ class Seen(NamedTuple):
     ragged: bool
     origin: tuple[int, ...]
     """Equal for two values if one is a view of all of the other, and was not written to."""
+    n_modules: int
+    """How many different modules the pass has entered by then."""
 
 
 @dataclasses.dataclass
@@ -191,7 +193,7 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
     stack = [OUTPUT]
     length = _token_count(inputs)
     serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-    counter = itertools.count()
+    counter, entered = itertools.count(), set[str]()
 
     def note(site: Site, value: Any) -> None:
         if (found := main_tensor(value)) is not None:
@@ -200,9 +202,12 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
             version = 0 if tensor.is_inference() else tensor._version
             origin = (serial, version, tensor.numel(), int(tensor.storage_offset()))
             layout = tuple(tensor.shape), tensor.stride()
-            result.seen[site] = Seen(*layout, tensor.dtype, lengths is not None, origin)
+            result.seen[site] = Seen(
+                *layout, tensor.dtype, lengths is not None, origin, len(entered)
+            )
 
     def visit(site: Site, value: Any) -> None:
+        entered.update(filter(None, [site.module]))
         note(site, value)
         if site.side == "input":
             call = Site(site.module, site.call)

@@ -1,5 +1,6 @@
 """Casting a batch as a module needs it, and calling the module on it."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -13,7 +14,8 @@ from .._inputs.tables import BLANK, ITEMS, PLAIN, RESERVED, Batch, is_positional
 from .._utils.memory import CPU
 
 Casts = dict[str, str]
-"""For each input: "float" (the module's own), "long" (token ids) or "keep"."""
+"""For each input: "long" (token ids), "keep", or the module's own floats. Where those are not
+known, "float" keeps float64 and "single" does not."""
 
 # What a tokenizer adds, whether or not the network has a use for it.
 _TOKENIZER_EXTRAS = {
@@ -46,8 +48,9 @@ def possible_casts(batch: Batch) -> Iterator[Casts]:
     """
     options = [_options(name, tensor) for name, tensor in batch.items()]
     combinations = list(itertools.islice(itertools.product(*options), _MOST_CASTS))
-    all_floats = tuple("float" if "float" in option else option[0] for option in options)
-    for choice in dict.fromkeys([*combinations, all_floats]):
+    for floats in ("float", "single"):
+        combinations.append(tuple(floats if floats in option else option[0] for option in options))
+    for choice in dict.fromkeys(combinations):
         yield dict(zip(batch, choice, strict=True))
 
 
@@ -55,7 +58,8 @@ def _options(name: str, tensor: Tensor) -> list[str]:
     if not is_feature(name):
         return ["keep"]
     if tensor.is_floating_point():
-        return ["float", "long"] if _is_whole(tensor) else ["float"]
+        floats = ["float", "single"] if tensor.dtype == torch.float64 else ["single"]
+        return [floats[0], *["long"] * _is_whole(tensor), *floats[1:]]
     return ["long", "float"] if tensor.dtype == torch.int64 else ["keep", "long", "float"]
 
 
@@ -94,27 +98,41 @@ class Feeder:
         self.modules = dict(module.named_modules())
         self.device = device or device_of(module)
         self._float = dtype or float_dtype(module)
-        self._keywords = (
-            None if {PLAIN, ITEMS} & casts.keys() else _keywords(module, list(_given(casts)))
-        )
+        names = list(_given(casts))
+        self._entry = _entry_point(module, names)
+        self._keywords = None if {PLAIN, ITEMS} & casts.keys() else _keywords(self._entry, names)
+        self.fed = self._keywords or names
+        """The inputs that the module gets."""
 
-    def cast(self, batch: Batch, device: torch.device | None = None) -> Batch:
-        """Return a copy of the batch on the module's device, which the module may overwrite."""
+    @functools.cached_property
+    def declared(self) -> list[str]:
+        """The inputs that forward names."""
+        if isinstance(self._entry, torch.jit.ScriptModule):
+            return self.fed
+        return list(inspect.signature(self._entry.forward).parameters)
+
+    def check_names(self, batch: Batch) -> None:
+        """Refuse a batch with other entries than those of fit."""
         if batch.keys() != self.casts.keys():
             given, fitted = ([n or "an array" for n in names] for names in (batch, self.casts))
             raise ValueError(f"X holds {', '.join(given)}, but in fit it held {', '.join(fitted)}.")
-        return {name: self._cast(name, batch[name], device or self.device) for name in self.casts}
 
-    def _cast(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+    def cast(self, batch: Batch, device: torch.device | None = None, *, copy: bool = True) -> Batch:
+        """Return the batch on the module's device, by default as a copy that it may overwrite."""
+        self.check_names(batch)
+        return {n: self._cast(n, batch[n], device or self.device, copy) for n in self.casts}
+
+    def _cast(self, name: str, tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
         if tensor.is_floating_point() and is_feature(name) and not all_finite(tensor):
             raise ValueError(f"Input X{f'[{name!r}]' if name else ''} contains NaN or infinity.")
         if self.casts[name] == "long" and _is_whole(tensor):
             dtype = torch.int64
-        elif self.casts[name] == "float" or tensor.is_floating_point():
-            dtype = self._float or torch.promote_types(tensor.dtype, torch.float32)
+        elif self.casts[name] in ("float", "single") or tensor.is_floating_point():
+            double = tensor.dtype == torch.float64 and self.casts[name] != "single"
+            dtype = self._float or (torch.float64 if double else torch.float32)
         else:
             dtype = tensor.dtype
-        return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(device, dtype, copy=copy, memory_format=torch.contiguous_format)
 
     def arguments(self, inputs: Batch) -> Batch:
         """Leave out what a tokenizer adds and the module does not take."""
@@ -130,8 +148,19 @@ class Feeder:
             parts = list(arguments.values())  # skorch passes them as one list.
             return self.module(*parts) if len(_required(self.module)) > 1 else self.module(parts)
         if self._keywords is not None:
-            return self.module(**arguments)
-        return self.module(arguments.get(PLAIN, arguments))
+            return self._entry(**arguments)
+        return self._entry(arguments.get(PLAIN, arguments))
+
+
+def _entry_point(module: Any, names: list[str]) -> nn.Module:
+    """Return the module, or its encoder if it generates sequences and X has no decoder inputs."""
+    if not getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+        return module
+    decodes = "decoder_input_ids" in inspect.signature(module.forward).parameters
+    if not (decodes and hasattr(module, "base_model")) or any("decoder_" in n for n in names):
+        return module
+    # A classifier on top makes its own decoder inputs, and its head needs them.
+    return module.get_encoder() if module.base_model is module or module.can_generate() else module
 
 
 def _given(entries: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def test_what_travels_with_the_rows_stays_out_of_the_input(rows, mlp):
 
 
 def test_features_named_like_bookkeeping_are_kept(rows):
-    assert list_layers(None, {"length": rows[:, 0], "masked_image": rows}) == {"input": (7,)}
+    assert list_layers(None, {"length": rows[:, 0], "masked_image": rows})["input"] == (7,)
 
 
 def test_targets_of_the_inputs_shape_stay_out_of_a_fold_of_a_dataset(rows):

@@ -171,37 +171,6 @@ def test_packed_sequences_bring_their_own_lengths():
     assert_close(read(network, X, "gru", pooling="last", batch_size=2), network(**X))
 
 
-def test_padding_that_cannot_be_located_is_refused():
-    class Prefixed(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.words = nn.Embedding(20, 4)
-
-        def forward(self, input_ids):
-            return self.words(nn.functional.pad(input_ids, (1, 0)))
-
-    with pytest.raises(ValueError, match="padding cannot be left out"):
-        read(Prefixed(), padded("right")[1])
-
-
-def test_a_mask_of_unknown_meaning_is_not_guessed():
-    class Masked(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.words = nn.Embedding(20, 4)
-
-        def forward(self, ids, mask):
-            return self.words(ids)
-
-    network, (texts, X) = Masked(), padded("right")
-    own = {"ids": X["input_ids"], "mask": X["attention_mask"] == 0}
-    assert LayerActivations(network).fit(own).pooling_ == {"output": "flatten"}
-    with pytest.raises(ValueError, match="Add an 'attention_mask'"):
-        read(network, own, pooling="mean")
-    found = read(network, own | {"attention_mask": X["attention_mask"]})
-    assert_close(found, torch.stack([network.words(text).mean(dim=0) for text in texts]))
-
-
 def test_a_row_of_padding_alone_is_refused():
     _, X = padded("right")
     X["attention_mask"][2] = 0

@@ -1,0 +1,1 @@
+"""Finding the padding in X, placing it in each layer, and stripping it."""

@@ -1,0 +1,52 @@
+"""Stripping rows of their padding, and running those of one length together."""
+
+import collections
+from collections.abc import Iterator
+
+import torch
+
+from ..._inputs.chunks import shapes
+from ..._inputs.tables import Batch
+from .positions import Padding, at_positions, margins, real_positions
+
+SLOTS = ":slots"
+"""The entry that says which row of the result each row, or each token, goes to; -1 for none."""
+
+
+def n_rows_of(batch: Batch) -> int:
+    """Return the number of rows."""
+    return len(next(iter(batch.values())))
+
+
+def by_length(batches: list[Batch], paddings: list[Padding]) -> list[Batch]:
+    """Return one batch for each shape that the stripped rows have, the largest first."""
+    groups = collections.defaultdict(list)
+    for batch in batches:
+        for part in _stripped(batch, paddings):
+            groups[tuple(shapes(part).values())].append(part)
+    return [
+        parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
+        for _, parts in sorted(groups.items(), reverse=True)
+    ]
+
+
+def _stripped(batch: Batch, paddings: list[Padding]) -> Iterator[Batch]:
+    """Yield the rows by their lengths. Positions that are masked between real ones stay."""
+    if not paddings:
+        yield batch
+        return
+    padding, *others = paddings
+    real = real_positions(batch, padding)
+    if padding["strip"] == "none" or real.all():
+        yield from _stripped(batch, others)
+        return
+    before, after = margins(real)
+    lengths = (
+        real.shape[1] - before - (after if padding["strip"] == "all" else after * (before > 0))
+    )
+    padding = padding | {"inputs": padding["inputs"] | {SLOTS: 1}}
+    for length in lengths.unique().tolist():
+        rows = (lengths == length).nonzero()[:, 0]
+        part = {name: tensor[rows] for name, tensor in batch.items()}
+        positions = before[rows, None] + torch.arange(length)
+        yield from _stripped(at_positions(part, padding, positions), others)

@@ -1,0 +1,165 @@
+"""Finding the masks and lengths in X, and the inputs that each of them belongs to."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._inputs.tables import RESERVED, Batch
+from .positions import Padding, margins, real_positions
+
+# Each mask's value at a real position. Other names, such as "mask", are used both ways round.
+_CONVENTIONS = {"attention_mask": True, "key_padding_mask": False}
+_LENGTHS = {"lengths", "lens"}
+_PLAIN_WORDS = {*_LENGTHS, "length", "len", "mask", "attention", "key", "padding", "input", "ids"}
+# What a Hugging Face attention_mask describes: the first of these that is in X, and all the others.
+_MAIN_INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
+_COMPANIONS = ("token_type_ids", "position_ids")
+
+
+class Claim(NamedTuple):
+    """How strongly a mask is tied to an axis of an input. Claims compare in this order."""
+
+    by_convention: bool
+    by_values: bool
+    shared_words: int
+    is_fed: bool
+    fills_the_axis: bool
+
+    @property
+    def has_reason(self) -> bool:
+        """Whether more than the size speaks for it."""
+        return any(self[:3])
+
+
+class Candidate(NamedTuple):
+    """A padding that X suggests, for the network to confirm."""
+
+    padding: Padding
+    doubtful_inputs: dict[str, int]
+    """Entries of the right size that belong to it only if the network needs them cut too."""
+    is_sure: bool
+    """Whether its name or the values show that it marks padding."""
+
+
+def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
+    """Give each axis of an input to the mask with the best claim to it. Where two tie, to none."""
+    rows = {name: tensor for name, tensor in rows.items() if not name.startswith(RESERVED)}
+    masks = list(_readings(rows)) if len(rows) > 1 else []
+    claims: list[dict[str, tuple[Claim, int]]] = [{} for _ in masks]
+    for name in rows:
+        if is_named_mask(name):
+            continue
+        bids = [
+            (claim, index, axis)
+            for index, mask in enumerate(masks)
+            for axis in range(1, rows[name].ndim)
+            if (claim := _claim(rows, mask, name, axis, fed))
+        ]
+        best = [bid[1:] for bid in bids if bid[0] == max(bids)[0]]
+        if len({index for index, _ in best}) == 1:
+            claims[best[0][0]][name] = max(bids)[0], best[0][1]
+    found = [_candidate(mask, own) for mask, own in zip(masks, claims, strict=True) if own]
+    names = {candidate.padding["name"] for candidate in found}
+    for padding, _, _ in found:
+        for name in [padding["name"], *(n for n in rows if is_named_mask(n) and n not in names)]:
+            main, axis = next(iter(padding["inputs"].items()))
+            if rows[name].shape[1:] == (rows[main].shape[axis],):
+                padding["inputs"][name] = 1  # Such as special_tokens_mask, which marks real ones.
+                names.add(name)
+    return found
+
+
+def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
+    """Return the entries that seem to mark padding of something unknown, with their top values."""
+    placed = {name for padding in paddings for name in (padding["name"], *padding["inputs"])}
+    has_mask = any(padding["kind"] == "mask" for padding in paddings)
+    return {
+        name: 1 if _convention(name) or name == "pixel_mask" else tensor.max().item()
+        for name, tensor in rows.items()
+        if name not in placed
+        and not name.startswith(RESERVED)
+        and (
+            (is_named_mask(name) and tensor[0].numel() > 1)
+            or (_is_named_lengths(name) and not has_mask)
+        )
+    }
+
+
+def is_named_mask(name: str) -> bool:
+    """Tell an entry that has "mask" for a word of its name."""
+    return "mask" in name.rstrip("0123456789").split("_")
+
+
+def _is_named_lengths(name: str) -> bool:
+    return bool(_LENGTHS & set(name.split("_"))) or name.endswith(("_len", "_length"))
+
+
+def _convention(name: str) -> bool | None:
+    return next((value for part, value in _CONVENTIONS.items() if part in name), None)
+
+
+def _readings(rows: Batch) -> Iterator[Padding]:
+    """Yield every way in which an entry could mark padding."""
+    for name, tensor in rows.items():
+        values: list[int] = []
+        if tensor[0].numel() == 1 and not is_named_mask(name):
+            if tensor.dtype != torch.bool and (tensor >= 1).all() and (tensor % 1 == 0).all():
+                yield Padding(name=name, kind="lengths", value=0, inputs={}, strip="none")
+        elif tensor.ndim == 2 and (known := _convention(name)) is not None:
+            values = [known]
+        elif tensor.ndim == 2 and ((tensor == 0) | (tensor == 1)).all():
+            values = [value for value in (True, False) if _is_one_run(tensor.bool() == value)]
+        for value in values:
+            yield Padding(name=name, kind="mask", value=value, inputs={}, strip="none")
+
+
+def _is_one_run(real: Tensor) -> bool:
+    """Tell whether all rows have real positions, with padding on one side of them alone."""
+    before, after = margins(real)
+    whole = (before + after + real.sum(dim=1) == real.shape[1]).all()
+    return bool(whole) and not (before.any() and after.any())
+
+
+def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str]) -> Claim | None:
+    own, size = mask["name"], rows[name].shape[axis]
+    extent = rows[own].shape[1] if mask["kind"] == "mask" else int(rows[own].max())
+    if name == own or size < extent or (mask["kind"] == "mask" and size > extent):
+        return None
+    if name.startswith("decoder_") and "decoder" not in own:
+        return None
+    prefix = own.removesuffix("attention_mask")
+    main = next((prefix + one for one in _MAIN_INPUTS if prefix + one in rows), None)
+    real = real_positions(rows, mask | {"inputs": {name: axis}})
+    claim = Claim(
+        prefix != own and name in (main, *(prefix + one for one in _COMPANIONS)),
+        _is_filled(rows[name].movedim(axis, 1), real),
+        len(_words(own) & _words(name)),
+        own in fed,
+        size == extent,
+    )
+    return claim if claim.by_values or is_named_mask(own) or _is_named_lengths(own) else None
+
+
+def _words(name: str) -> set[str]:
+    stem = name.rstrip("0123456789")
+    return {*stem.split("_"), name[len(stem) :]} - _PLAIN_WORDS - {""}
+
+
+def _is_filled(tensor: Tensor, real: Tensor) -> bool:
+    """Tell whether the padding varies in length, and holds one value that real positions lack."""
+    if (real == real[0]).all():
+        return False
+    same = (tensor == tensor[~real][0]).reshape(*real.shape, -1).all(dim=2)
+    return bool(same[~real].all() and same[real].float().mean() < 0.5)
+
+
+def _candidate(mask: Padding, claims: dict[str, tuple[Claim, int]]) -> Candidate:
+    ranked = sorted(claims, key=lambda name: claims[name][0], reverse=True)
+    best = claims[ranked[0]][0]
+    inputs = {n: claims[n][1] for n in ranked if claims[n][0].has_reason == best.has_reason}
+    doubtful = {name: claims[name][1] for name in ranked if name not in inputs}
+    name = mask["name"]
+    known = _convention(name) is not None or bool(_LENGTHS & set(name.split("_")))
+    return Candidate(mask | {"inputs": inputs}, doubtful, known or best.by_values)

@@ -1,0 +1,81 @@
+"""Which positions of a batch are padding, and cutting rows down to their real ones."""
+
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from ..._inputs.tables import Batch
+
+
+class Padding(TypedDict):
+    """An axis along which some inputs are padded, and the entry of X that tells where."""
+
+    name: str
+    kind: str
+    """What that entry is: a "mask", "lengths", "ids" of an embedding, or "none" at all."""
+    value: int
+    """A mask's value at real positions, or the id of padding."""
+    inputs: dict[str, int]
+    """The entries that run along it, with their axes. The first is the main one."""
+    strip: str
+    """Which rows go through the network without it: "all", "none", or those that it "leads"."""
+
+
+def padded_length(batch: Batch, padding: Padding) -> int:
+    """Return the number of positions, real or not."""
+    name, axis = next(iter(padding["inputs"].items()))
+    return batch[name].shape[axis]
+
+
+def real_positions(batch: Batch, padding: Padding) -> Tensor:
+    """Return a boolean (rows, positions) mask that is false at padding."""
+    entry, kind = batch[padding["name"]], padding["kind"]
+    if kind == "mask":
+        return entry.bool() == padding["value"]
+    if kind == "ids":
+        return entry != padding["value"]
+    length = padded_length(batch, padding)
+    if kind == "none":
+        return entry.new_ones((len(entry), length), dtype=torch.bool)
+    return torch.arange(length, device=entry.device) < entry.reshape(-1, 1)
+
+
+def check_padding(batch: Batch, padding: Padding) -> None:
+    """Refuse a mask that would be misread, or that leaves a row with nothing to read."""
+    name, entry, length = padding["name"], batch[padding["name"]], padded_length(batch, padding)
+    if padding["kind"] == "mask":
+        if padding["value"] and entry.is_floating_point() and (entry < 0).any():
+            raise ValueError(f"{name} must be 1 at real tokens and 0 at padding, not additive.")
+        if entry.shape[1:] != (length,):
+            raise ValueError(f"X[{name!r}] has shape {tuple(entry.shape)}, for {length} positions.")
+    elif padding["kind"] != "lengths":
+        return
+    elif (entry > length).any():
+        raise ValueError(f"X[{name!r}] has a length of {entry.max()}, for {length} positions.")
+    if not real_positions(batch, padding).any(dim=1).all():
+        raise ValueError(f"X has a row that is all padding, according to X[{name!r}].")
+
+
+def margins(real: Tensor) -> tuple[Tensor, Tensor]:
+    """Count the padding before each row's first real position, and after its last."""
+    return real.byte().argmax(dim=1), real.flip(1).byte().argmax(dim=1)
+
+
+def at_positions(batch: Batch, padding: Padding, positions: Tensor) -> Batch:
+    """Return the batch with only these (rows, length) positions of the padded entries."""
+    length, rows = padded_length(batch, padding), torch.arange(len(positions))[:, None]
+    taken = {}
+    for name, axis in padding["inputs"].items():
+        if name in batch and batch[name].shape[axis : axis + 1] == (length,):
+            taken[name] = batch[name].movedim(axis, 1)[rows, positions].movedim(1, axis)
+    return batch | taken
+
+
+def with_length(batch: Batch, padding: Padding, length: int) -> Batch:
+    """Return the batch cut or stretched to this many positions, all of them marked as real."""
+    name, last = padding["name"], padded_length(batch, padding) - 1
+    positions = torch.arange(length).clamp(max=last).expand(len(batch[name]), -1)
+    batch = at_positions(batch, padding, positions)
+    marks = {"mask": padding["value"], "lengths": length}.get(padding["kind"])
+    return batch if marks is None else batch | {name: torch.full_like(batch[name], marks)}

@@ -1,0 +1,132 @@
+"""Targets for each token: finding the labelled tokens, and answering in the targets' shape."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, is_ragged
+from .._utils.arrays import to_numpy
+from .padding.grouping import n_rows_of
+from .plans import Plan
+from .reader import marked_tokens
+
+IGNORED = -100
+"""The label of a token that has none, as in torch's losses."""
+
+
+def is_token_targets(y: Any) -> bool:
+    """Tell targets for each token from one or several for each row.
+
+    They are lists of different lengths, several texts a row, or a matrix of class indices
+    among which is -100.
+    """
+    return bool(token_form(y))
+
+
+def token_form(y: Any) -> str:
+    """Return "ragged" or "matrix" for targets for each token, and "" for any others."""
+    if y is None or hasattr(y, "columns") or hasattr(y, "tocsr"):
+        return ""
+    if is_ragged(y):
+        return "ragged"
+    values = to_numpy(y) if isinstance(y, Tensor) else np.asarray(y)
+    if values.dtype == object and values.ndim == 1 and len(values) and np.ndim(values[0]) == 1:
+        return "ragged"  # A column of lists, which happen to have one length.
+    if values.ndim != 2 or values.shape[1] < 2:
+        return ""
+    if values.dtype.kind in "UST" or any(isinstance(value, str) for value in values.flat[:2]):
+        return "ragged" if isinstance(y, list | tuple) else "matrix"
+    if values.dtype.kind not in "if" or not (ignored := values == IGNORED).any():
+        return ""
+    rest = values[~ignored]
+    return "matrix" if (rest >= 0).all() and (rest % 1 == 0).all() else ""
+
+
+class Tokens:
+    """Marks the tokens that become rows as batches pass, and remembers where they were.
+
+    With `labelled`, those are the tokens that have a target in y, or else in what X carries.
+    """
+
+    def __init__(self, plan: Plan, y: Any = None, *, labelled: bool = False) -> None:
+        self._plan, self._labelled = plan, labelled
+        self._y = None if y is None else list(to_numpy(y) if isinstance(y, Tensor) else y)
+        self._marks: list[np.ndarray] = []
+
+    def marked(self, batches: Iterable[tuple[Batch, Labels]]) -> Iterator[tuple[Batch, Labels]]:
+        """Yield each batch with those tokens marked, and with their targets in one array."""
+        for batch, carried in batches:
+            start, marks = len(self._marks), marked_tokens(batch, self._plan).numpy().copy()
+            if N_WORDS in batch and (cut := marks.sum(axis=1) < batch[N_WORDS].numpy()).any():
+                raise ValueError(
+                    f"Row {start + cut.argmax()} of X is too long for the network, so some of its "
+                    "words would have no answer. Split it."
+                )
+            rows = carried if self._y is None else self._y[start : start + n_rows_of(batch)]
+            targets = None
+            if self._labelled and rows is not None:
+                if len(rows) < len(marks):
+                    raise ValueError(f"X has more rows than y, which has {start + len(rows)}.")
+                found = [
+                    self._targets(row, own, start + index, words=WORDS in batch)
+                    for index, (row, own) in enumerate(zip(rows, marks, strict=True))
+                ]
+                targets = np.array([label for row in found for label in row], dtype=object)
+            if WORDS in batch and targets is None:
+                counts = marks.sum(axis=1)
+                self._marks += list(np.arange(counts.max()) < counts[:, None])
+            else:
+                self._marks += list(marks)
+            yield batch | {WORDS: torch.from_numpy(marks)}, targets
+
+    def _targets(self, row: Any, marks: np.ndarray, index: int, *, words: bool) -> list[Any]:
+        """Return a row's targets, and take the marks off its tokens that have none."""
+        labels = row.tolist() if hasattr(row, "tolist") else list(row)
+        positions = marks.nonzero()[0]
+        if len(labels) != len(positions):  # The labels are padded too.
+            own = np.arange(len(positions)) if words else positions
+            padded = self._plan["tokens"] == "matrix" or len(labels) == len(marks)
+            surplus = labels[len(positions) if words else len(marks) :]
+            if not padded or len(labels) <= own.max(initial=0) or not all(map(_ignored, surplus)):
+                raise ValueError(
+                    f"Row {index} has {len(labels)} targets for {len(positions)} "
+                    f"{'words' if words else 'tokens'}. Give each one a target, or {IGNORED}."
+                )
+            labels = [labels[position] for position in own]
+        marks[positions] = [not _ignored(label) for label in labels]
+        return [label for label in labels if not _ignored(label)]
+
+    @property
+    def n_rows(self) -> int:
+        """The number of rows of X so far."""
+        return len(self._marks)
+
+    def sentences(self) -> np.ndarray:
+        """Return the row of X that each marked token is from."""
+        return np.repeat(np.arange(self.n_rows), [marks.sum() for marks in self._marks])
+
+    def shaped(self, answers: np.ndarray) -> Any:
+        """Lay out an answer for each marked token as the targets were in fit."""
+        if self._plan["tokens"] == "ragged":
+            ends = np.cumsum([marks.sum() for marks in self._marks])
+            return [
+                part.tolist() if part.ndim == 1 else part for part in np.split(answers, ends[:-1])
+            ]
+        shape = self.n_rows, max(map(len, self._marks)), *answers.shape[1:]
+        matrix = np.zeros(shape, answers.dtype)
+        if answers.dtype.kind in "ifO":
+            matrix[:] = IGNORED
+        matrix[self.sentences(), np.concatenate([m.nonzero()[0] for m in self._marks])] = answers
+        return matrix
+
+
+def typed(labels: Labels) -> Labels:
+    """Give the targets of tokens the dtype that they have in common."""
+    return None if labels is None else np.array(labels.tolist())
+
+
+def _ignored(label: Any) -> bool:
+    return label in (IGNORED, str(IGNORED))
