@@ -61,7 +61,7 @@ def untimed(workload, results, target="", met=True):
     return Line(workload, None, None, results, target, bool(met))
 
 
-def race(workload, ours, *rivals, compare, target=None, repeats=20, patience=2.0):
+def race(workload, ours, *rivals, compare, target=None, repeats=20, patience=1.0):
     """Time `ours` against the quickest rival. The target is a ratio of their times.
 
     `compare` takes our result and the first rival's, which should be the most exact, and returns

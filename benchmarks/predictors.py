@@ -57,7 +57,6 @@ def fit_and_score(name, estimator, theirs, X, y, new, new_y, target=None, **fit_
         lambda: theirs(X, y, **fit_params).score(new, new_y),
         compare=no_worse,
         target=target or speedup_for(len(y)),
-        patience=1,
     )
 
 
@@ -152,7 +151,6 @@ def interfaces(data, n_rows=3000):
                 partial(getattr(theirs, rival), rows),
                 compare=lambda *_: no_worse(*accuracies),
                 target=speedup_for(len(rows)),
-                patience=1,
             )
 
     few = X[: n_rows // 2], y[: n_rows // 2]

@@ -22,7 +22,6 @@ def prepare(data):
     peers.prepare(data)
     tables.prepare(data)
     data.mlp  # noqa: B018  Trains it.
-    wide.converged_errors(data)
     for clusters in predictors.LARGE_CLUSTERS.values():
         predictors.large_probe(data, clusters)
     return []

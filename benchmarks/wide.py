@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+import joblib
 import numpy as np
 import scipy.sparse
 import torch
@@ -48,7 +49,6 @@ def kernel_pca(name, X, k=10, target=None):
         *(partial(theirs, solver) for solver in baselines.solvers(X.shape[0])),
         compare=norms_within,
         target=target or speedup_for(X.shape[0]),
-        patience=1,
     )
 
 
@@ -60,10 +60,29 @@ def their_analyses(layers, y, folds, dims=baselines.DIMS):
     ]
 
 
-def analysis(name, X, y, network=None, pool=lambda layer: layer, **options):
+def same_errors(data, layers, y, folds, dims):
+    """Return a comparison that blames no one for the baseline's loose default tolerance."""
+
+    def compare(ours, theirs):
+        results, agree = errors_within(ours, theirs)
+        if agree:
+            return results, agree
+        problem = [X.astype(float) for X in layers()], y, folds, baselines.solvers(len(y))[0], dims
+        converged = data.saved(
+            f"converged.{joblib.hash(problem)}",
+            lambda: baselines.analysis(*problem, tol=1e-7)[1].tolist(),
+        )
+        results, agree = errors_within(ours, converged)
+        return f"{results} of the baseline run to convergence", agree
+
+    return compare
+
+
+def analysis(data, name, X, y, network=None, *, pool=lambda layer: layer, target=None, **options):
     regression = y.dtype.kind == "f"
     folds = two_folds(np.zeros(len(y)) if regression else y)
-    ours = KernelRelevantDimension(network, n_components=baselines.DIMS, cv=folds, **options)
+    dims = options.setdefault("n_components", baselines.DIMS)
+    ours = KernelRelevantDimension(network, cv=folds, **options)
 
     def layers():
         return [X] if network is None else baselines.stages(network, X, pool)
@@ -71,10 +90,9 @@ def analysis(name, X, y, network=None, pool=lambda layer: layer, **options):
     return race(
         f"Analysis: {name}",
         lambda: ours.fit(X, y).cv_errors_,
-        *their_analyses(layers, y, folds),
-        compare=values_within if regression else errors_within,
-        target=speedup_for(len(y)),
-        patience=1,
+        *their_analyses(layers, y, folds, dims),
+        compare=values_within if regression else same_errors(data, layers, y, folds, dims),
+        target=target or speedup_for(len(y)),
     )
 
 
@@ -97,7 +115,8 @@ def sparse_text(n_rows=1000, n_words=100_000, n_topics=10):
 def w8(data):
     X, y = load_digits(return_X_y=True)
     for n in (200, 1797):
-        for line in kernel_pca(f"{n:,} digits", X[:n], 50), analysis(f"{n:,} digits", X[:n], y[:n]):
+        name = f"{n:,} digits"
+        for line in kernel_pca(name, X[:n], 50), analysis(data, name, X[:n], y[:n]):
             yield line._replace(workload=f"W8 {line.workload}")
 
 
@@ -112,43 +131,24 @@ def inputs(data):
     }
     for name, (rows, labels) in cases.items():
         yield kernel_pca(name, rows)
-        yield analysis(name, rows, labels)
-    yield analysis("regression", friedman[0].astype(np.float32), friedman[1])
-    yield analysis("a perfect layer", np.eye(10, 128, dtype=np.float32)[y] + 0.02 * X, y)
-    yield analysis("an ignorant layer", X, rng.permutation(y))
+        yield analysis(data, name, rows, labels)
+    yield analysis(data, "regression", friedman[0].astype(np.float32), friedman[1])
+    yield analysis(data, "a perfect layer", np.eye(10, 128, dtype=np.float32)[y] + 0.02 * X, y)
+    yield analysis(data, "an ignorant layer", X, rng.permutation(y))
 
 
 def many_rows(data, n_rows=100_000):
     X, y = embeddings(n_rows)
     yield kernel_pca(f"{n_rows:,} rows", X)
-    yield analysis(f"{n_rows:,} rows", X, y)
-
-
-def converged_errors(data, n_rows=6000, n_classes=1000):
-    """With this many classes, the baseline's default tolerance stops short of the optimum."""
-
-    def compute():
-        X, y = embeddings(n_rows, n_classes=n_classes)
-        errors = baselines.analysis([X.astype(float)], y, two_folds(y), "arpack", [20], tol=1e-7)
-        return errors[1].tolist()
-
-    return data.saved(f"embeddings{n_rows}x{n_classes}.errors", compute)
+    yield analysis(data, f"{n_rows:,} rows", X, y)
 
 
 def many_classes(data, n_rows=6000, n_classes=1000):
-    yield analysis(f"{n_classes // 10} classes", *embeddings(n_rows * 5 // 6, 128, n_classes // 10))
-
+    fewer = n_classes // 10
+    yield analysis(data, f"{fewer} classes", *embeddings(n_rows * 5 // 6, n_classes=fewer))
     X, y = embeddings(n_rows, n_classes=n_classes)
-    folds = two_folds(y)
-    ours = KernelRelevantDimension(n_components=[20], cv=folds, task="classification")
-    converged = converged_errors(data, n_rows, n_classes)
-    yield race(
-        f"Analysis: {n_classes:,} classes",
-        lambda: ours.fit(X, y).cv_errors_,
-        *their_analyses(lambda: [X], y, folds, [20]),
-        compare=lambda errors, _: errors_within(errors, converged),
-        target=5,
-    )
+    name = f"{n_classes:,} classes"
+    yield analysis(data, name, X, y, n_components=[20], task="classification", target=5)
 
 
 def sparse(data):
@@ -164,10 +164,10 @@ def sparse(data):
 def networks(data, n_rows=2000):
     images, labels = data.mnist[0][:n_rows, None], data.mnist[1][:n_rows]
     layers = ["input", 0, 1]
-    yield analysis("a CNN", images, labels, small_cnn(), layers=layers)
+    yield analysis(data, "a CNN", images, labels, small_cnn(), layers=layers)
     blocks = [nn.TransformerEncoderLayer(28, 4, 128, batch_first=True) for _ in range(2)]
     options = {"layers": layers, "pooling": "mean", "pool": lambda layer: layer.mean(dim=1)}
-    yield analysis("a transformer", images[:, 0], labels, nn.Sequential(*blocks), **options)
+    yield analysis(data, "a transformer", images[:, 0], labels, nn.Sequential(*blocks), **options)
 
 
 def monitor(X, y):
@@ -196,7 +196,7 @@ def monitor(X, y):
 def interfaces(data, n_rows=3000):
     X, y = embeddings(2 * n_rows)
     X, new, y, new_y = X[:n_rows], X[n_rows:], y[:n_rows], y[n_rows:]
-    on_errors = partial(race, compare=errors_within, target=speedup_for(n_rows), patience=1)
+    on_errors = partial(race, compare=errors_within, target=speedup_for(n_rows))
     ours, theirs = LayerKernelPCA().fit(X), their_kernel_pca(X, 10, "arpack").fit(X)
     for name, rows in [(f"{n_rows:,} rows", new), ("one row", new[:1])]:
         jobs = (partial(model.transform, rows) for model in (ours, theirs))

@@ -1,10 +1,9 @@
-"""Pickle an estimator of each kind into a release's folder: `python tests/stored/store.py 0.2.0`.
+"""Pickle an estimator of each kind into this release's folder: `python tests/stored/store.py`.
 
 Beside each `.pickle` goes a `.expected`, with its data and outputs. No file is ever replaced.
 """
 
 import pickle
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +111,13 @@ def kinds():
         "deep_features": (flowers, lambda: dk.DeepRBFFeatures(depth=3, **features)),
         "fitted_features": (flowers, lambda: dk.DeepRBFFeatures(method="fitted", **features)),
         "initialized_cnn": (pictures, lambda: dk.SupervisedKernelInit(cnn(), random_state=0)),
+        "activations": (padded_text, lambda: dk.LayerActivations(TextEncoder(), layer="norm")),
+        "classifier": (named_flowers, lambda: dk.LayerKernelClassifier(Perceptron())),
+        "regressor": (real_targets, lambda: dk.LayerKernelRegressor()),
+        "comparison": (
+            named_flowers,
+            lambda: dk.NetworkComparison({"narrow": Perceptron(2), "wide": Perceptron(8)}),
+        ),
         "net_with_callbacks": (
             flowers,
             lambda: net(
@@ -140,4 +146,4 @@ def store(folder):
 
 
 if __name__ == "__main__":
-    store(Path(__file__).parent / sys.argv[1])
+    store(Path(__file__).parent / dk.__version__)
