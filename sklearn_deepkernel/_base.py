@@ -13,8 +13,10 @@ from ._inputs.validation import validate
 from ._layers.extractor import LayerExtractor
 from ._migrations import FORMAT, migrate
 from ._models.copies import eval_copy, sharing_equal_weights
+from ._models.pickling import portable, pruned, with_plain_weights
+from ._models.pretrained import is_name
 from ._models.templates import clone_template
-from ._models.unwrapping import ends_in_skorch_net, portable, split_network, takes_raw_rows
+from ._models.unwrapping import ends_in_skorch_net, split_network, takes_raw_rows
 
 _READING = ("pooling", "batch_size", "dtype", "device", "cache", "train_network", "random_state")
 
@@ -76,7 +78,12 @@ class NetworkEstimator(VersionedEstimator):
             state["_extractor"] = self._extractor.to_state()
         if state.get("module_") is not None:
             _, original = split_network(state["network"])
-            state["module_"] = sharing_equal_weights(state["module_"], original)
+            module = with_plain_weights(state["module_"])
+            if is_name(original) and "_extractor" in state:
+                plan = self._extractor.plan
+                n_reached = max(layer["n_calls"] for layer in plan["layers"].values())
+                module = pruned(module, plan["calls"], n_reached)
+            state["module_"] = sharing_equal_weights(module, original)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -80,9 +80,10 @@ class Chunked(ABC):
 class Prepared(Chunked):
     """Rows that a function makes from their positions, as often as they are read.
 
-    `identify` gives the fingerprints of the raw rows. `settings` gives all else that the function
-    depends on, and is None where that is not known, as for rows that name files. `possible` are
-    rows that are not in X, of shapes that later ones may have.
+    The positions are a range only where the rows are read, and not just looked at. `identify`
+    gives the fingerprints of the raw rows. `settings` gives all else that the function depends on,
+    and is None where that is not known, as for rows that name files. `possible` are rows that are
+    not in X, of shapes that later ones may have.
     """
 
     n_rows: int
@@ -106,7 +107,7 @@ class Prepared(Chunked):
         return self._prepare(range(self.n_rows))
 
     def _peek(self) -> Iterator[Table]:
-        return self.tables(1)
+        return self._prepare(list(range(self.n_rows)))
 
     def examples(self) -> Iterator[Table]:
         self._ends = self._ends or [*self._prepare([0, self.n_rows - 1]), *self._possible]

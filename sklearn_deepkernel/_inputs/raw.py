@@ -72,7 +72,7 @@ class CutRows:
         """Note which of the next rows were cut."""
         self._n_seen += len(cut)
         self._n_cut += sum(cut)
-        # Other positions than a range are those of the two rows that the network is tried on.
+        # Other positions than a range are those of rows that are only looked at.
         if self._n_cut and self._positions == range(self._n_seen):
             warnings.warn(
                 f"{self._n_cut} of {self._n_seen} rows are longer than the network's "

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,8 @@ _PROCESSORS = {
     "input_values": "AutoFeatureExtractor",
     "input_features": "AutoFeatureExtractor",
 }
-_DRAWS = ("normal_", "uniform_")
+_DRAWS = ("normal_", "uniform_", "rand", "randn")
+_WITH_HEAD = re.compile("For[A-Z]|Head")
 
 
 def is_name(network: Any) -> bool:
@@ -108,9 +110,10 @@ def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
 def _load_model(name: str) -> nn.Module:
     hf = _transformers()
     config = _from_pretrained(hf.AutoConfig, name)
-    # Models that are put together from two others, such as TrOCR, have no class without a head.
-    own = [getattr(hf, kind) for kind in config.architectures or [] if hasattr(hf, kind)]
-    kind = own[0] if own and type(config) not in hf.MODEL_MAPPING else hf.AutoModel
+    kind, saved = hf.AutoModel, next(iter(config.architectures or []), "")
+    # The saved class may be half of AutoModel's, as T5EncoderModel is, or have none, as TrOCR's.
+    if hasattr(hf, saved) and not (_WITH_HEAD.search(saved) and type(config) in hf.MODEL_MAPPING):
+        kind = getattr(hf, saved)
     with _OwnGenerator():
         model, report = _from_pretrained(
             kind, name, config=config, dtype=torch.float32, output_loading_info=True
@@ -135,16 +138,12 @@ class _OwnGenerator(TorchFunctionMode):
 
 def _remove_untrained(model: Any, missing: set[str], name: str) -> None:
     """Take out the parts that the checkpoint has no weights for, so that none passes as a layer."""
-    optional = {
-        "pooler": "add_pooling_layer" in inspect.signature(type(model)).parameters,
-        "decoder": model.config.is_encoder_decoder,
-    }
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    parts, parameters = dict(model.named_modules()), dict(model.named_parameters())
     for key in sorted(missing & parameters.keys()):
-        part, last = key.partition(".")[0], key.rpartition(".")[2]
-        if optional.get(part):
-            setattr(model, part, None)
-        elif "mask" in last:  # A mask token, which only pretraining uses.
+        owner = parts.get(key.rpartition("pooler.")[0].rstrip(".")) if "pooler." in key else None
+        if owner is not None and "add_pooling_layer" in inspect.signature(type(owner)).parameters:
+            owner.pooler = None
+        elif "mask" in key.rpartition(".")[2]:  # A mask token, which only pretraining uses.
             parameters[key].data.zero_()
         else:
             raise ValueError(

@@ -141,17 +141,3 @@ def bare(module: nn.Module) -> nn.Module:
         return bare(module.module)
     compiled = module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None
     return module if compiled is None else bare(compiled)
-
-
-def portable(network: Any) -> Any:
-    """Return a fixed network with any fitted skorch net replaced by its bare module.
-
-    A skorch net pickles its module with the standard pickler even inside cloudpickle, and
-    workers then cannot find a class that was defined in ``__main__``.
-    """
-    steps, end = split_network(network)
-    if not (isinstance(end, nn.Module) or ends_in_skorch_net(end, fitted=True)):
-        return network
-    if isinstance(end, NeuralNet):
-        steps, end = [*steps, *(("net", step) for step in feeding_steps(end))], end.module_
-    return Pipeline([*steps, ("module", bare(end))]) if steps else bare(end)

@@ -1,0 +1,61 @@
+"""The form in which a network is pickled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sklearn.pipeline import Pipeline
+from skorch import NeuralNet
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .copies import replica
+from .unwrapping import bare, ends_in_skorch_net, feeding_steps, split_network
+
+
+def portable(network: Any) -> Any:
+    """Return a fixed network with any fitted skorch net replaced by its bare module.
+
+    A skorch net pickles its module with the standard pickler even inside cloudpickle, and
+    workers then cannot find a class that was defined in ``__main__``.
+    """
+    steps, end = split_network(network)
+    if not (isinstance(end, nn.Module) or ends_in_skorch_net(end, fitted=True)):
+        return network
+    if isinstance(end, NeuralNet):
+        steps, end = [*steps, *(("net", step) for step in feeding_steps(end))], end.module_
+    module = with_plain_weights(bare(end))
+    return Pipeline([*steps, ("module", module)]) if steps else module
+
+
+def with_plain_weights(module: nn.Module) -> nn.Module:
+    """Put values in place of parametrizations such as weight_norm, which cannot be pickled."""
+    if not any(map(parametrize.is_parametrized, module.modules())):
+        return module
+    twin = replica(module)
+    part: Any
+    for part in list(filter(parametrize.is_parametrized, twin.modules())):
+        part.parametrizations.eval()
+        values = {name: getattr(part, name).detach() for name in part.parametrizations}
+        # remove_parametrizations would edit a class that the original shares.
+        part.__class__ = parametrize.type_before_parametrizations(part)
+        del part.parametrizations
+        part._load_state_dict_pre_hooks.clear()
+        for name, value in values.items():
+            part.register_parameter(name, nn.Parameter(value))
+    return twin
+
+
+def pruned(module: nn.Module, calls: Sequence[str], n_reached: int) -> nn.Module:
+    """Return a copy whose weights are empty in the modules after the first `n_reached` calls.
+
+    `calls` names the modules in the order in which a whole forward pass first enters them. One
+    that it never enters may still lend its weights to its parent, unless it is an unused decoder.
+    """
+    twin = replica(module)
+    parts = dict(twin.named_modules())
+    reached = {parts.get(name) for name in calls[:n_reached]}
+    for name in parts.keys() & {*calls[n_reached:], "decoder"} - {*calls[:n_reached]}:
+        for part in set(parts[name].modules()) - reached:
+            for key, weight in list(part.named_parameters(recurse=False)):
+                setattr(part, key, nn.Parameter(weight.new_empty(0), weight.requires_grad))
+    return twin
