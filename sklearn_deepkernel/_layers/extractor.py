@@ -18,7 +18,6 @@ from .._inputs.sources import Source, count_rows, join_labels, take_rows
 from .._inputs.tables import Batch, Labels, Table
 from .._models.copies import Replicas, eval_copy, replica, weights_of
 from .._models.feeding import device_of
-from .._models.roles import apply_roles
 from .._models.steps import first_source, later_source
 from .._models.templates import DryRun, at_hand, check_template, train
 from .._models.unwrapping import unwrap
@@ -221,8 +220,7 @@ class LayerExtractor:
         return source, y
 
     def _plan(self, source: Source, request: Request) -> Plan:
-        tables = (apply_roles(table, self.roles) for table in source.peek())
-        survey, module = Survey.of(source.sample(), tables), self.module
+        survey, module = Survey.of(source.sample(), source.examples()), self.module
         if module is None:
             return plan_without_network(
                 survey, request, source if isinstance(source, Table) else None

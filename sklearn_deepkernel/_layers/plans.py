@@ -92,7 +92,16 @@ class Survey(NamedTuple):
                 other = {name: rows[[0, 0]] for name, rows in part.items()}
             if (n_rows := n_rows + table.n_rows) >= most:
                 break
-        return cls(sample, {name: torch.cat([p[name] for p in parts]) for name in sample}, other)
+        rows = {name: torch.cat([part[name] for part in parts]) for name in sample}
+        if other is not None and all(torch.equal(*pair) for pair in sample.values()):
+            # No two rows have one shape, and only different ones show whether rows are mixed.
+            for name in features_of(sample):
+                row, shape = sample[name][0], other[name].shape[1:]
+                axes = [
+                    axis for axis, size in enumerate(shape[: row.ndim]) if size != row.shape[axis]
+                ]
+                sample = sample | {name: torch.stack([row, row.flip(axes)])}
+        return cls(sample, rows, other)
 
 
 class Request(NamedTuple):
@@ -137,9 +146,11 @@ def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
     """Try the module on a few rows, find the layers asked for, and settle their pooling."""
     probe = ShapeProbe(module, survey.sample)
     sites = find_sites(probe, request.layers)
-    inner = {name: site for name, site in sites.items() if site != INPUT}
-    check = RowCheck(probe, inner)
     lengths = find_paddings(probe, survey.rows, always_strip=request.always_strip)
+    inner = {name: site for name, site in sites.items() if site != INPUT}
+    if request.layers == ["auto"]:
+        inner = {n: s for n, s in inner.items() if not any(one.is_filler(s) for one in lengths)}
+    check = RowCheck(probe, inner)
     if request.tokens and not lengths:
         lengths = [LengthProbe(probe, no_padding(survey.sample))]
     paddings = [one.padding for one in lengths]

@@ -23,6 +23,8 @@ def natural_stages(probe: ShapeProbe) -> dict[str, Site]:
     for site in (INPUT, *stages, *outputs):
         if probe.row_axis(site) is None or seen[site].origin in origins:
             continue
+        if site != INPUT and site.side == "input" and not seen[site].dtype.is_floating_point:
+            continue  # Ids, on their way to a list of embeddings.
         origins.add(seen[site].origin)
         # Of several inputs some may be row numbers or weights, which would give the labels away.
         if site == INPUT and (probe.takes_ids() or len(features_of(probe.sample)) > 1):

@@ -35,6 +35,8 @@ def token_form(y: Any) -> str:
     values = to_numpy(y) if isinstance(y, Tensor) else np.asarray(y)
     if values.dtype == object and values.ndim == 1 and len(values) and np.ndim(values[0]) == 1:
         return "ragged"  # A column of lists, which happen to have one length.
+    if values.ndim > 2:
+        raise ValueError(f"y has shape {values.shape}. Pixels cannot be rows, as tokens can.")
     if values.ndim != 2 or values.shape[1] < 2:
         return ""
     if values.dtype.kind in "UST" or any(isinstance(value, str) for value in values.flat[:2]):

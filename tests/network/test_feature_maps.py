@@ -77,3 +77,19 @@ def test_a_callable_may_work_in_place_and_return_an_array(mlp, rows):
 def test_a_pooling_that_does_not_apply_is_refused(pooling, message):
     with pytest.raises(ValueError, match=message):
         read(nn.Conv2d(1, 4, 3), torch.randn(5, 1, 8, 8), pooling=pooling)
+
+
+@pytest.mark.parametrize("frames", [3, 5])
+def test_frames_in_the_batch_are_pooled_and_channels_stay(frames):
+    class FrameWise(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone = nn.Sequential(nn.Conv2d(2, 5, 1), nn.ReLU())
+
+        def forward(self, clips):
+            return self.backbone(clips.flatten(0, 1)).unflatten(0, (len(clips), -1))
+
+    network, X = FrameWise(), torch.randn(4, frames, 2, 3, 3)
+    assert_close(read(network, X, "backbone"), network(X).mean(dim=1).flatten(1))
+    for layer in ("backbone", "output"):
+        assert_close(read(network, X, layer, pooling="mean"), network(X).mean(dim=(1, 3, 4)))

@@ -70,6 +70,7 @@ def test_the_users_network_is_left_as_it_was(rows, interruption):
     assert state_of(network) == before
 
 
+@pytest.mark.filterwarnings("ignore:.*random in eval mode")
 def test_reading_draws_no_random_numbers_of_the_users(rows):
     class Noisy(nn.Module):
         def forward(self, x):
@@ -305,3 +306,47 @@ def test_a_refit_that_fails_leaves_nothing_to_transform_with(mlp, rows):
         reader.set_params(network=nn.ReLU(), layer="fc").fit(rows)
     with pytest.raises(NotFittedError):
         reader.transform(rows)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", ["int8", "frozen", "frozen int8"])
+def test_quantised_and_frozen_networks_are_read(mlp, rows, kind, dtype):
+    network = mlp.eval()
+    if "int8" in kind:
+        network = torch.ao.quantization.quantize_dynamic(network, {nn.Linear})
+    if "frozen" in kind:
+        network = torch.jit.freeze(torch.jit.script(network))
+    reader = LayerActivations(network).fit(rows.to(dtype))
+    np.testing.assert_allclose(reader.transform(rows.double()), mlp(rows).detach(), atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_slight_mixing_of_rows_is_refused_in_any_precision(rows, dtype):
+    class Leaks(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + 0.03 * x.mean(dim=0))
+
+    with pytest.raises(ValueError, match="other rows of its batch"):
+        read(Leaks(6, 20, bias=False).to(dtype), rows)
+
+
+def test_only_a_random_layer_gets_a_warning(rows, recwarn):
+    class Noise(nn.Module):
+        def forward(self, x):
+            return x + torch.randn_like(x)
+
+    network = nn.Sequential(nn.Linear(6, 2), Noise())
+    read(network, rows, "0")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="'1' is random in eval mode"):
+        read_all(network, rows)
+
+
+def test_one_row_runs_alone_unless_the_network_squeezes_it(mlp, rows):
+    sizes = []
+    mlp[0].register_forward_hook(lambda _, args, out: sizes.append(len(out)))
+    assert_close(LayerActivations(mlp).fit(rows).transform(rows[:1]), mlp(rows)[:1])
+    assert sizes[-2] == 1
+    mlp.register_forward_hook(lambda _, args, out: out.squeeze())
+    assert_close(LayerActivations(mlp).fit(rows).transform(rows[:1]), mlp(rows)[:1])

@@ -62,6 +62,13 @@ class LengthProbe:
         """Whether rows can be run without their padding."""
         return len(self._traces) == 2
 
+    def is_filler(self, site: Site) -> bool:
+        """Tell a layer that shrinks or vanishes as rows grow: the network's own padding."""
+        if any(site not in trace.seen for trace in self._traces.values()):
+            return True
+        sizes = [math.prod(trace.seen[site].shape) for trace in self._traces.values()]
+        return len(sizes) == 2 and sizes[0] < sizes[1]
+
     def course(self, site: Site, channels: int | None) -> Course:
         """Find where the padding is in a layer, by its sizes and else by its values."""
         full = self._probe.row_shape(site)

@@ -25,6 +25,7 @@ class Claim(NamedTuple):
     by_values: bool
     shared_words: int
     is_fed: bool
+    is_mask: bool
     fills_the_axis: bool
 
     @property
@@ -63,18 +64,19 @@ def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
     found = [_candidate(mask, own) for mask, own in zip(masks, claims, strict=True) if own]
     names = {candidate.padding["name"] for candidate in found}
     for padding, _, _ in found:
-        for name in [padding["name"], *(n for n in rows if is_named_mask(n) and n not in names)]:
-            main, axis = next(iter(padding["inputs"].items()))
-            if rows[name].shape[1:] == (rows[main].shape[axis],):
-                padding["inputs"][name] = 1  # Such as special_tokens_mask, which marks real ones.
-                names.add(name)
+        real = real_positions(rows, padding)
+        for name in [padding["name"], *(name for name in rows if name not in names)]:
+            is_mask = name == padding["name"] or is_named_mask(name)
+            if is_mask and rows[name].shape == real.shape:
+                padding["inputs"][name] = 1  # Also special_tokens_mask, which marks real tokens.
+            elif _is_named_lengths(name) and torch.equal(rows[name].long().ravel(), real.sum(dim=1)):
+                padding["inputs"][name] = 0
     return found
 
 
 def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
     """Return the entries that seem to mark padding of something unknown, with their top values."""
     placed = {name for padding in paddings for name in (padding["name"], *padding["inputs"])}
-    has_mask = any(padding["kind"] == "mask" for padding in paddings)
     return {
         name: 1 if _convention(name) or name == "pixel_mask" else tensor.max().item()
         for name, tensor in rows.items()
@@ -82,7 +84,7 @@ def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
         and not name.startswith(RESERVED)
         and (
             (is_named_mask(name) and tensor[0].numel() > 1)
-            or (_is_named_lengths(name) and not has_mask)
+            or _is_named_lengths(name)
         )
     }
 
@@ -137,6 +139,7 @@ def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str
         _is_filled(rows[name].movedim(axis, 1), real),
         len(_words(own) & _words(name)),
         own in fed,
+        mask["kind"] == "mask",
         size == extent,
     )
     return claim if claim.by_values or is_named_mask(own) or _is_named_lengths(own) else None

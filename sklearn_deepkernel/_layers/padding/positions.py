@@ -17,7 +17,8 @@ class Padding(TypedDict):
     value: int
     """A mask's value at real positions, or the id of padding."""
     inputs: dict[str, int]
-    """The entries that run along it, with their axes. The first is the main one."""
+    """The entries that run along it, with their axes. The first is the main one. Axis 0
+    is for an entry that counts the real positions."""
     strip: str
     """Which rows go through the network without it: "all", "none", or those that it "leads"."""
 
@@ -67,7 +68,7 @@ def at_positions(batch: Batch, padding: Padding, positions: Tensor) -> Batch:
     length, rows = padded_length(batch, padding), torch.arange(len(positions))[:, None]
     taken = {}
     for name, axis in padding["inputs"].items():
-        if name in batch and batch[name].shape[axis : axis + 1] == (length,):
+        if axis and name in batch and batch[name].shape[axis : axis + 1] == (length,):
             taken[name] = batch[name].movedim(axis, 1)[rows, positions].movedim(1, axis)
     return batch | taken
 
@@ -77,5 +78,7 @@ def with_length(batch: Batch, padding: Padding, length: int) -> Batch:
     name, last = padding["name"], padded_length(batch, padding) - 1
     positions = torch.arange(length).clamp(max=last).expand(len(batch[name]), -1)
     batch = at_positions(batch, padding, positions)
-    marks = {"mask": padding["value"], "lengths": length}.get(padding["kind"])
-    return batch if marks is None else batch | {name: torch.full_like(batch[name], marks)}
+    marks = {count: length for count, axis in padding["inputs"].items() if not axis}
+    if padding["kind"] in ("mask", "lengths"):
+        marks[name] = padding["value"] if padding["kind"] == "mask" else length
+    return batch | {entry: torch.full_like(batch[entry], mark) for entry, mark in marks.items()}

@@ -1,0 +1,258 @@
+"""Each kind of padding is stripped, followed or refused, and never averaged in."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reading import assert_close, fit_read, read, read_all
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+from sklearn_deepkernel import LayerActivations
+
+LENGTHS = [9, 4, 6, 3, 9, 7]
+
+
+class Network(nn.Module):
+    """Parts by name. Subclasses say what forward takes."""
+
+    def __init__(self, **parts):
+        super().__init__()
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+
+class Recurrent(Network):
+    """It runs backwards too, so padding would change every position."""
+
+    def __init__(self, **embedding):
+        gru = nn.GRU(4, 3, batch_first=True, bidirectional=True)
+        super().__init__(words=nn.Embedding(20, 4, **embedding), gru=gru)
+
+    def forward(self, ids):
+        return self.gru(self.words(ids))[0]
+
+
+class Told(Recurrent):
+    def forward(self, ids, attention_mask=None, lengths=None, mask=None, valid=None):
+        return super().forward(ids)
+
+
+def texts(lengths=LENGTHS):
+    rows = [torch.randint(1, 20, (length,)) for length in lengths]
+    return rows, pad_sequence(rows, batch_first=True)
+
+
+def means(function, rows):
+    return torch.stack([function(row[None])[0].mean(dim=0) for row in rows])
+
+
+def masked_mean(tensor, real):
+    return (tensor * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.lists(st.integers(1, 12), min_size=1, max_size=9),
+    st.sampled_from(["left", "right"]),
+    st.integers(0, 3),
+    st.sampled_from([1, 2, "auto"]),
+)
+def test_neither_padding_nor_neighbours_change_a_row(lengths, side, extra, batch_size):
+    network, (rows, _) = Told(), texts(lengths)
+    ids = nn.functional.pad(pad_sequence(rows, True, 0, side), (0, extra))
+    found = read(network, {"ids": ids, "attention_mask": ids > 0}, batch_size=batch_size)
+    assert_close(found, means(network, rows))
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        lambda real: {"lengths": real.sum(dim=1)},
+        lambda real: {"mask": real},
+        lambda real: {"mask": ~real},
+        lambda real: {"valid": real.sum(dim=1)},
+        lambda real: {"lengths": real.sum(dim=1), "attention_mask": real},
+    ],
+)
+def test_lengths_and_masks_of_any_name_or_convention_are_found(marks):
+    network, (rows, ids) = Told(), texts()
+    assert_close(read(network, {"ids": ids, **marks(ids > 0)}), means(network, rows))
+
+
+def test_lengths_find_their_axis_whatever_lies_in_the_padding():
+    class Spectra(Network):
+        def forward(self, x, lengths):
+            return self.conv(x)
+
+    network, x = Spectra(conv=nn.Conv1d(12, 4, 3, stride=2)), torch.randn(6, 12, 9)
+    right = [network.conv(row[:, :n]).mean(dim=1) for row, n in zip(x, LENGTHS, strict=True)]
+    assert_close(read(network, {"x": x, "lengths": torch.tensor(LENGTHS)}), torch.stack(right))
+
+
+def test_a_fit_without_padding_is_ready_for_some():
+    network, (rows, ids) = Told(), texts()
+    whole = {"ids": ids[[0, 4]], "attention_mask": torch.ones(2, 9)}
+    found = LayerActivations(network).fit(whole).transform({"ids": ids, "attention_mask": ids > 0})
+    assert_close(found, means(network, rows))
+
+
+def test_positions_that_are_masked_between_real_ones_stay_in_place():
+    network, (_, ids) = Told(), texts([7, 7])
+    real = torch.tensor([[1, 0, 1, 1, 0, 1, 1]] * 2)
+    found = read(network, {"ids": ids, "attention_mask": real})
+    assert_close(found, masked_mean(network(ids), real))
+
+
+@pytest.mark.parametrize("told_by", ["padding_idx", "a mask that is not taken", "kwargs"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_that_forward_is_not_told_of_is_only_left_out_of_the_mean(told_by, side):
+    class Swallows(Recurrent):
+        def forward(self, ids, **kwargs):
+            return super().forward(ids)
+
+    ids = pad_sequence(texts()[0], True, 0, side)
+    if told_by == "padding_idx":
+        network, X = Recurrent(padding_idx=0), ids
+    else:
+        network = Swallows() if told_by == "kwargs" else Recurrent()
+        X = {"ids": ids, "attention_mask": ids > 0}
+    assert_close(read(network, X), masked_mean(network(ids), ids > 0))
+
+
+@pytest.mark.parametrize("change", ["kernel", "stride", "prefix"])
+def test_untold_padding_is_followed_through_a_change_of_length(change):
+    class Changes(Network):
+        def forward(self, ids):
+            x = self.words(ids).mT
+            x = nn.functional.pad(x, (2, 0), value=1.0) if change == "prefix" else x
+            return self.conv(x).mT
+
+    conv = nn.Conv1d(4, 5, 3 if change == "kernel" else 1, 2 if change == "stride" else 1)
+    network, (rows, ids) = Changes(words=nn.Embedding(20, 4, 0), conv=conv), texts()
+    assert_close(read(network, ids), means(network, rows))
+
+
+def test_a_suffix_after_untold_padding_is_refused():
+    class Suffixed(Network):
+        def forward(self, ids):
+            return nn.functional.pad(self.words(ids), (0, 0, 0, 1), value=1.0)
+
+    with pytest.raises(ValueError, match="padding cannot be left out"):
+        read(Suffixed(words=nn.Embedding(20, 4, 0)), texts()[1])
+
+
+def test_a_told_prefix_is_part_of_the_row():
+    class Prefixed(Network):
+        def forward(self, input_ids, attention_mask=None):
+            return self.words(nn.functional.pad(input_ids, (2, 0)))
+
+    network, (rows, _) = Prefixed(words=nn.Embedding(20, 4)), texts()
+    ids = pad_sequence(rows, True, 0, "left")
+    assert_close(read(network, {"input_ids": ids, "attention_mask": ids > 0}), means(network, rows))
+
+
+def test_a_network_of_one_length_is_pooled_by_the_mask():
+    class Fixed(Network):
+        def forward(self, ids, attention_mask):
+            return self.head(self.words(ids).flatten(1))
+
+    network, (rows, ids) = Fixed(words=nn.Embedding(20, 9), head=nn.Linear(81, 2)), texts()
+    found = read_all(network, {"ids": ids, "attention_mask": ids > 0})
+    assert_close(found["words"], means(network.words, rows))
+    assert_close(found["head"], network(ids, None))
+
+
+def test_rows_shorter_than_a_kernel_keep_their_padding():
+    class Wide(Network):
+        def forward(self, ids, attention_mask):
+            return self.conv(self.words(ids).mT).amax(dim=2)
+
+    network, (rows, ids) = Wide(words=nn.Embedding(20, 4), conv=nn.Conv1d(4, 2, 4)), texts()
+    right = [network((row if len(row) > 3 else ids[3])[None], None)[0] for row in rows]
+    assert_close(read(network, {"ids": ids, "attention_mask": ids > 0}), torch.stack(right))
+
+
+@pytest.mark.parametrize("fill", ["zeros", "noise"])
+@pytest.mark.parametrize("lengths", [LENGTHS[::-1], [2, 5, 3, 5, 1, 4]])
+def test_each_tower_has_its_own_mask(lengths, fill):
+    class Towers(Network):
+        def forward(self, ids_a, mask_a, ids_b, mask_b):
+            a, b = masked_mean(self.a(ids_a), mask_a), masked_mean(self.b(ids_b), mask_b)
+            return a * b
+
+    network, X, rows = Towers(a=nn.Embedding(20, 4), b=nn.Embedding(20, 4)), {}, {}
+    for tower, sizes in ("a", LENGTHS), ("b", lengths):
+        rows[tower], ids = texts(sizes)
+        noise = torch.randint_like(ids, 20) * (fill == "noise")
+        X |= {f"ids_{tower}": torch.where(ids > 0, ids, noise), f"mask_{tower}": ids > 0}
+    for tower, found in read_all(network, X, ["a", "b"]).items():
+        assert_close(found, means(getattr(network, tower), rows[tower]))
+
+
+def test_a_table_as_wide_as_the_text_is_long_is_not_cut():
+    class Mixed(Told):
+        def forward(self, ids, attention_mask, table):
+            return super().forward(ids) * table.sum(dim=1)[:, None, None]
+
+    network, (rows, ids), table = Mixed(), texts(), torch.randn(6, 9)
+    found = read(network, {"ids": ids, "attention_mask": ids > 0, "table": table})
+    assert_close(found, means(super(Mixed, network).forward, rows) * table.sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize("name", ["pixel_mask", "mask"])
+def test_a_mask_that_cannot_be_placed_is_refused_by_name(name):
+    class Masked(Network):
+        def forward(self, image, **masks):
+            return self.conv(image).mean(dim=(2, 3))
+
+    network, image = Masked(conv=nn.Conv2d(3, 4, 1)), torch.randn(5, 3, 6, 6)
+    X = {"image": image, name: torch.ones(5, 6, 6)}
+    reader = LayerActivations(network, layer="conv", pooling="mean").fit(X)
+    assert_close(reader.transform(X), network(image))
+    X[name][2, 4:] = 0
+    assert_close(read(network, X), network(image))
+    for refused in (lambda: reader.transform(X), lambda: read_all(network, X)):
+        with pytest.raises(ValueError, match=f"'{name}'.*cannot be placed"):
+            refused()
+
+
+def test_a_mask_whose_meaning_nothing_shows_is_refused():
+    network, ids = Told(), torch.randint(1, 20, (6, 9))
+    with pytest.raises(ValueError, match=r"'mask'.*cannot be placed"):
+        read(network, {"ids": ids, "mask": torch.rand(6, 9) < 0.5})
+
+
+def test_lengths_beyond_the_rows_are_refused():
+    _, ids = texts()
+    reader = LayerActivations(Told()).fit({"ids": ids, "lengths": torch.tensor(LENGTHS)})
+    with pytest.raises(ValueError, match="length of 10, for 9"):
+        reader.transform({"ids": ids, "lengths": torch.tensor(LENGTHS) + 1})
+
+
+@pytest.mark.parametrize("form", [list, lambda rows: DataLoader(rows, batch_size=1)])
+def test_rows_of_different_lengths_are_averaged_over_time(form):
+    network = nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU())
+    rows = [torch.randn(2, length) for length in [5, 5, *LENGTHS, 5]]
+    extractor, reading = fit_read(network, form(rows), layers="auto")
+    assert extractor.poolings == {"0": "mean", "1": "mean"}
+    assert_close(reading.activations["1"], torch.stack([network(r).mean(dim=1) for r in rows]))
+
+
+def test_images_of_different_sizes_give_one_mean_a_channel():
+    network, images = nn.Conv2d(3, 4, 2), [torch.randn(3, 5, size) for size in LENGTHS]
+    assert_close(read(network, images), torch.stack([network(i).mean((1, 2)) for i in images]))
+
+
+def test_mixing_is_noticed_among_rows_of_different_lengths():
+    with pytest.raises(ValueError, match="other rows of its batch"):
+        read(nn.TransformerEncoderLayer(4, 2, 8), [torch.randn(n, 4) for n in (3, 5, 6)])
+
+
+def test_rows_of_one_length_run_together_without_padding():
+    network, shapes = Told(), []
+    network.gru.register_forward_hook(lambda _, args, out: shapes.append(args[0].shape[:2]))
+    _, ids = texts([3, 9, 5] * 10)
+    read(network, {"ids": ids, "attention_mask": ids > 0})
+    assert [shape for shape in shapes if shape[0] > 3] == [(10, 9), (10, 5), (10, 3)]
