@@ -201,7 +201,9 @@ class Reader:
             (before, after), positions = margins(real), torch.arange(size)
             if size <= real.shape[1] or not before.any():  # Else a prefix stands ahead of padding.
                 lost = real.shape[1] // stride - size  # To a kernel; a prefix is a gain.
-                last = (real.shape[1] - 1 - after) // stride - (lost if stride == 1 else max(0, lost))
+                last = (real.shape[1] - 1 - after) // stride - (
+                    lost if stride == 1 else max(0, lost)
+                )
                 last = last.clamp(0, size - 1)
                 first = ((before + stride - 1) // stride).minimum(last)
                 return (positions >= first[:, None]) & (positions <= last[:, None])

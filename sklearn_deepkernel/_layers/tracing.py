@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from .._inputs.tables import Batch
 from .._models.feeding import Feeder
-
-_MAIN_KEYS = (
-    "sentence_embedding",
-    "token_embeddings",
-    "logits",
-    "last_hidden_state",
-    "hidden_states",
-    "out",
-    "output",
-)
+from .._models.outputs import entries, main_tensor
 
 
 class Site(NamedTuple):
@@ -48,33 +39,6 @@ class Value(NamedTuple):
 
 class _Finished(BaseException):
     """Ends a forward pass early. A network's own ``except Exception`` must not catch it."""
-
-
-def entries(value: Any) -> dict[str, Any]:
-    """Return the parts of a dict, dataclass or tuple by key or index."""
-    if isinstance(value, Mapping):
-        return {str(key): part for key, part in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple | list) and not isinstance(value, PackedSequence):
-        return {str(index): part for index, part in enumerate(value)}
-    return {}
-
-
-def main_tensor(value: Any) -> Tensor | PackedSequence | None:
-    """Pick the tensor that stands for a module's result, or None where that would be a guess."""
-    if isinstance(value, Tensor):
-        return value if value.ndim else None  # A scalar is a loss.
-    if isinstance(value, PackedSequence):
-        return value
-    found = {key: main_tensor(part) for key, part in entries(value).items()}
-    tensors = {key: tensor for key, tensor in found.items() if tensor is not None}
-    for key in _MAIN_KEYS:
-        if key in tensors and isinstance(entries(value)[key], Tensor):
-            return tensors[key]
-    if type(value) is dict and len(tensors) > 1:
-        return None
-    return next(iter(tensors.values()), None)
 
 
 def to_value(tensor: Tensor | PackedSequence, length: int) -> Value:

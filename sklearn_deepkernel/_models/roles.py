@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from .._inputs.sources import Source
 from .._inputs.tables import BLANK, PLAIN, Batch, Table
-from .._layers.tracing import main_tensor
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 from .._utils.randomness import Draws
 from .copies import replica
 from .feeding import Casts, Feeder, device_of, possible_casts
+from .outputs import main_tensor
 
 _WEIGHTS = "sample_weight"
 # Where no y is known to compare them with, these may hold it.

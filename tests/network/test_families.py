@@ -20,7 +20,7 @@ from families import (  # noqa: E402
     tiny,
 )
 
-LENGTHS = [5, 11, 3, 8, 5, 9]
+LENGTHS = [5, 11, 3, 7, 5, 9]
 
 
 def texts(lengths=LENGTHS):

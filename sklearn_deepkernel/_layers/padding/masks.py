@@ -69,7 +69,9 @@ def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
             is_mask = name == padding["name"] or is_named_mask(name)
             if is_mask and rows[name].shape == real.shape:
                 padding["inputs"][name] = 1  # Also special_tokens_mask, which marks real tokens.
-            elif _is_named_lengths(name) and torch.equal(rows[name].long().ravel(), real.sum(dim=1)):
+            elif _is_named_lengths(name) and torch.equal(
+                rows[name].long().ravel(), real.sum(dim=1)
+            ):
                 padding["inputs"][name] = 0
     return found
 
@@ -82,10 +84,7 @@ def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
         for name, tensor in rows.items()
         if name not in placed
         and not name.startswith(RESERVED)
-        and (
-            (is_named_mask(name) and tensor[0].numel() > 1)
-            or _is_named_lengths(name)
-        )
+        and ((is_named_mask(name) and tensor[0].numel() > 1) or _is_named_lengths(name))
     }
 
 
