@@ -19,9 +19,11 @@ from .probe import failure, rows_first, without_words
 from .storage import Block, stack_rows
 from .tracing import INPUT, Site, Value, capture
 
-# Larger batches are no faster, and a network holds several tensors of its widest size.
+# Larger batches are no faster.
 _MOST_ROWS = 2048
-_LIVE_TENSORS = 4
+# The widest tensor of a batch gets this part of a block. At four times that, ResNet-50 is a
+# third slower on a CPU, whose allocator then hands its memory back after every layer.
+_PARTS_OF_A_BLOCK = 16
 
 
 class _LayerError(ValueError):
@@ -56,8 +58,8 @@ class Reader:
         if self._batch_size != "auto":
             return int(self._batch_size)
         growth = row_size(batch) / self.plan["row_size"] if batch and self.plan["row_size"] else 1
-        rows = memory.block_rows(int(_LIVE_TENSORS * self.plan["row_bytes"] * growth))
-        return max(2, min(rows if self.device.type == "cpu" else 16 * rows, _MOST_ROWS))
+        rows = memory.block_rows(int(_PARTS_OF_A_BLOCK * self.plan["row_bytes"] * growth))
+        return max(2, min(rows if self.device.type == "cpu" else 64 * rows, _MOST_ROWS))
 
     def read(self, batches: list[Batch], advance: Callable[[int], Any] = int) -> Block:
         """Return a matrix for each layer, with the batches' rows or marked tokens in order.

@@ -93,7 +93,9 @@ def _watch(
     handles = []
     try:
         for name in filter(None, names):
-            module = feeder.modules[name]
+            module: Any = feeder.module
+            for step in name.split("."):  # TorchScript has no get_submodule.
+                module = module._modules[step]
             if not isinstance(module, torch.jit.ScriptModule):
                 handles += hook(name, module)
         visit(OUTPUT, feeder.call(inputs))
@@ -185,7 +187,7 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
 
     note(INPUT, tuple(inputs.values()))
     try:
-        _watch(feeder, inputs, feeder.modules, visit)
+        _watch(feeder, inputs, dict(feeder.module.named_modules()), visit)
     except Exception as error:
         result.error = error
     return result

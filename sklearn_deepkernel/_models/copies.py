@@ -70,27 +70,28 @@ class Replicas:
     """
 
     def __init__(self) -> None:
-        self._idle: list[tuple[nn.Module, list[Any]]] = []
+        self._idle: list[tuple[nn.Module, list[nn.Module], list[Any]]] = []
 
     @contextmanager
     def borrow(self, module: nn.Module) -> Iterator[nn.Module]:
         """Yield a replica that shares all the module's weights."""
         try:
-            twin, contents = self._idle.pop()
+            twin, parts, contents = self._idle.pop()
         except IndexError:
-            twin, contents = module, []
-        if not _identical(contents, _contents(module) + _contents(twin)):
+            twin, parts, contents = module, [], []
+        if not (parts and parts[0] is module and _identical(contents, _contents(parts))):
             twin = _copy(module, {id(tensor): tensor for tensor in weights_of(module)})
             speed_up_linear_layers(twin)
-            contents = _contents(module) + _contents(twin)
+            parts = [*module.modules(), *twin.modules()]
+            contents = _contents(parts)
         yield twin
-        if not any(isinstance(part, torch.jit.ScriptModule) for part in twin.modules()):
-            self._idle.append((twin, contents))  # TorchScript copies its weights.
+        if not any(isinstance(part, torch.jit.ScriptModule) for part in parts):
+            self._idle.append((twin, parts, contents))  # TorchScript copies its weights.
 
 
-def _contents(module: nn.Module) -> list[Any]:
+def _contents(parts: list[nn.Module]) -> list[Any]:
     found: list[Any] = []
-    for part in module.modules():
+    for part in parts:
         found += vars(part).values()
         for held in (part._modules, part._parameters, part._buffers):
             found += held.values()

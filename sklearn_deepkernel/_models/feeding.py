@@ -95,7 +95,6 @@ class Feeder:
         dtype: torch.dtype | None = None,
     ) -> None:
         self.module, self.casts = module, casts
-        self.modules = dict(module.named_modules())
         self.device = device or device_of(module)
         self._float = dtype or float_dtype(module)
         names = list(_given(casts))

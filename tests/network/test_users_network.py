@@ -280,13 +280,14 @@ def test_bad_parameters_are_refused(rows, parameters, message):
         LayerActivations(**parameters).fit(rows)
 
 
-def test_large_linear_layers_give_the_networks_own_values():
+@pytest.mark.parametrize("n_rows", [1, 20, 100])
+def test_large_linear_layers_give_the_networks_own_values(n_rows):
     class Doubled(nn.Linear):
         def forward(self, input):
             return 2 * super().forward(input)
 
-    network = nn.Sequential(nn.Linear(300, 256, bias=False), nn.Tanh(), Doubled(256, 256))
-    X = torch.randn(100, 3, 300)
+    network = nn.Sequential(nn.Linear(300, 256, bias=False), nn.Linear(256, 256), Doubled(256, 256))
+    X = torch.randn(n_rows, 3, 300)
     assert_close(read(network, X, pooling="flatten"), network(X).flatten(1))
     assert "forward" not in vars(LayerActivations(network).fit(X).module_[0])
 
