@@ -11,6 +11,9 @@ from torch import nn
 
 from .tables import Batch, Labels, Table
 
+# Rows that are prepared once more, only to be looked at.
+_EXAMPLES = 32
+
 
 class Chunked(ABC):
     """Consecutive tables, which may differ in shape. It is read like a `Table`."""
@@ -82,8 +85,8 @@ class Prepared(Chunked):
 
     The positions are a range only where the rows are read, and not just looked at. `identify`
     gives the fingerprints of the raw rows. `settings` gives all else that the function depends on,
-    and is None where that is not known, as for rows that name files. `possible` are rows that are
-    not in X, of shapes that later ones may have.
+    and is None where that is not known, as for rows that name files. `possible` are rows of other
+    shapes than the first, which X or later rows may have.
     """
 
     n_rows: int
@@ -111,7 +114,9 @@ class Prepared(Chunked):
 
     def examples(self) -> Iterator[Table]:
         self._ends = self._ends or [*self._prepare([0, self.n_rows - 1]), *self._possible]
-        return itertools.chain(map(self._convert, self._ends), self.peek())
+        others = range(1, self.n_rows - 1, 1 + self.n_rows // _EXAMPLES)
+        tables = itertools.chain(self._ends, self._prepare(list(others)))
+        return map(self._convert, tables)
 
     def _note(self, table: Table) -> None:
         if self._identify is None:

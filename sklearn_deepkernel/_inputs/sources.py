@@ -26,7 +26,7 @@ from .tables import (
     collate,
     is_dict,
     is_object,
-    is_ragged,
+    odd_row,
     rows_of,
     split_entries,
     split_labels,
@@ -135,12 +135,14 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
 def _at_hand(inputs: Any, labels: Any, pad_id: int) -> Source:
     """Wrap rows that are in memory: as one table, or one by one if they differ in shape."""
     entries, labels, aside = split_entries(inputs, labels, pad_id)
-    if not any(map(is_ragged, entries.values())):
+    odd_rows = [row for row in map(odd_row, entries.values()) if row]
+    if not odd_rows:
         return table_of(entries, labels, aside)
     lengths = {name or "X": len(value) for name, value in entries.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"X must hold inputs with one row for each sample; got lengths {lengths}.")
-    return Prepared(max(lengths.values()), partial(rows_of, entries, labels, aside))
+    prepare = partial(rows_of, entries, labels, aside)
+    return Prepared(max(lengths.values()), prepare, possible=prepare(odd_rows))
 
 
 def is_tuple_of_inputs(X: Any) -> bool:

@@ -165,17 +165,22 @@ def table_of(entries: dict[str, Any], labels: Labels, aside: dict[str, Any]) -> 
 
 def is_ragged(value: Any) -> bool:
     """Tell a list or column of arrays that differ in shape."""
+    return odd_row(value) > 0
+
+
+def odd_row(value: Any) -> int:
+    """Return the first row of a list or column of arrays whose shape is another, or else 0."""
     value = as_list(value)
     if not isinstance(value, list | tuple) or not value or np.isscalar(value[0]):
-        return False
-    try:
-        return len({row.shape if hasattr(row, "shape") else _shape(row) for row in value}) > 1
-    except ValueError:
-        return False
+        return 0
+    first = _shape(value[0])
+    return next((position for position, row in enumerate(value) if _shape(row) != first), 0)
 
 
 def _shape(row: Any) -> tuple[int, ...]:
-    return (len(row), *np.shape(row[:1])[1:]) if isinstance(row, list | tuple) else ()
+    if isinstance(row, list | tuple):
+        return (len(row), *(_shape(row[0]) if row else ()))
+    return getattr(row, "shape", ())
 
 
 def rows_of(

@@ -15,6 +15,8 @@ _FORMS = {"strings": "a string", "pairs": "a pair of strings", "words": "a list 
 _NO_LIMIT = 10**9
 # Enough to keep the tokenizer's threads busy. Its own records of a row are large.
 _ROWS_AT_ONCE = 512
+# The network is tried on a few rows many times, and their start will do for that.
+_CHARACTERS_TO_TRY = 160
 
 
 def form_of(rows: Rows) -> str:
@@ -104,12 +106,13 @@ def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str)
 def _checked_texts(rows: Rows, positions: Sequence[int], form: str) -> list[Any]:
     """Return the rows as a tokenizer takes them, or name the first that is of another form."""
     texts: list[Any] = []
+    end = None if isinstance(positions, range) else _CHARACTERS_TO_TRY
     for position in positions:
         row = rows[position]
         if form == "strings" and isinstance(row, str):
-            texts.append(str(row))
+            texts.append(str(row)[:end])
         elif form != "strings" and _is_strings(row) and (form == "words" or len(row) == 2):
-            texts.append((list if form == "words" else tuple)(map(str, row)))
+            texts.append((list if form == "words" else tuple)(str(text)[:end] for text in row))
         else:
             with naming_row(position):
                 raise refuse_row(row, f"{_FORMS[form]} for each row, like the first row in fit")

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .copies import replica
+from .pretrained import bake_parametrizations
 from .unwrapping import bare, ends_in_skorch_net, feeding_steps, split_network
 
 
@@ -28,20 +29,11 @@ def portable(network: Any) -> Any:
 
 
 def with_plain_weights(module: nn.Module) -> nn.Module:
-    """Put values in place of parametrizations such as weight_norm, which cannot be pickled."""
+    """Return a copy without parametrizations, if there are any: torch cannot pickle them."""
     if not any(map(parametrize.is_parametrized, module.modules())):
         return module
     twin = replica(module)
-    part: Any
-    for part in list(filter(parametrize.is_parametrized, twin.modules())):
-        part.parametrizations.eval()
-        values = {name: getattr(part, name).detach() for name in part.parametrizations}
-        # remove_parametrizations would edit a class that the original shares.
-        part.__class__ = parametrize.type_before_parametrizations(part)
-        del part.parametrizations
-        part._load_state_dict_pre_hooks.clear()
-        for name, value in values.items():
-            part.register_parameter(name, nn.Parameter(value))
+    bake_parametrizations(twin)
     return twin
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from .. import _cache
@@ -119,10 +120,24 @@ def _load_model(name: str) -> nn.Module:
             kind, name, config=config, dtype=torch.float32, output_loading_info=True
         )
     _remove_untrained(model, set(report["missing_keys"]), name)
+    bake_parametrizations(model)
     # Nothing is generated, so keys and values would only fill memory.
     if getattr(model.config, "use_cache", False):
         model.config.use_cache = False
     return model
+
+
+def bake_parametrizations(module: Any) -> None:
+    """Put their values in place of weight_norm and its like, which every pass would compute."""
+    for part in list(filter(parametrize.is_parametrized, module.modules())):
+        part.parametrizations.eval()
+        values = {name: getattr(part, name).detach() for name in part.parametrizations}
+        # remove_parametrizations would edit a class that the module's copies share.
+        part.__class__ = parametrize.type_before_parametrizations(part)
+        del part.parametrizations
+        part._load_state_dict_pre_hooks.clear()
+        for name, value in values.items():
+            part.register_parameter(name, nn.Parameter(value))
 
 
 class _OwnGenerator(TorchFunctionMode):
