@@ -11,6 +11,7 @@ from ._features import DeepRBFFeatures
 from ._initializer import SupervisedKernelInit
 from ._kernel_pca import LayerKernelPCA
 from ._monitor import LayerMonitor
+from ._predictors import LayerKernelClassifier, LayerKernelRegressor
 from ._relevant_dimension import KernelRelevantDimension
 from ._similarity import layer_cka
 
@@ -20,7 +21,9 @@ __all__ = [
     "ErrorCurveDisplay",
     "KernelRelevantDimension",
     "LayerActivations",
+    "LayerKernelClassifier",
     "LayerKernelPCA",
+    "LayerKernelRegressor",
     "LayerMonitor",
     "LayerProfileDisplay",
     "SpectrumDisplay",

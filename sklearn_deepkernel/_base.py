@@ -113,6 +113,7 @@ class NetworkEstimator(VersionedEstimator):
             self.network,
             layers,
             **parameters | options,
+            one_layer="layer" in vars(self),
             search=search,
             verbose=False if search and verbose == "auto" else verbose,
         )

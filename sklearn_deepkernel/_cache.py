@@ -60,6 +60,7 @@ def _make_stores(capacity: int) -> tuple[LRUCache, LRUCache]:
 _lock = threading.Lock()
 _small, _large = _make_stores(_capacity())
 _identities: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_held: weakref.WeakKeyDictionary[uuid.UUID, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def remember(key: Key, compute: Callable[[], T]) -> T:
@@ -120,24 +121,32 @@ def clear_cache() -> None:
     with _lock:
         _small.clear()
         _large.clear()
+        _held.clear()
 
 
 clear_cache.__module__ = "sklearn_deepkernel"
 
 
-def new_token() -> bytes:
+def new_token() -> uuid.UUID:
     """Return a value that no other search or object has."""
-    return uuid.uuid4().bytes
+    return uuid.uuid4()
 
 
-def search_key(token: Key, *objects: Any) -> Key:
+def hold(token: Any, name: Any, load: Callable[[], T]) -> T:
+    """Keep a loaded model, whatever its size, until the last clone with this token is gone."""
+    with _lock:
+        held = {} if token is None else _held.setdefault(token, {})
+    return held[name] if name in held else held.setdefault(name, load())
+
+
+def search_key(token: Any, *objects: Any) -> Key:
     """Return a key for these very objects in one search. Two networks may share all weights."""
     try:
         with _lock:
             return subkey(
-                token,
+                token and token.bytes,
                 [
-                    o if isinstance(o, str) else _identities.setdefault(o, new_token())
+                    o if isinstance(o, str) else _identities.setdefault(o, new_token().bytes)
                     for o in objects
                 ],
             )

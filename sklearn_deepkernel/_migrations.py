@@ -8,6 +8,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from ._models.feeding import Feeder
 
 State = dict[str, Any]
@@ -41,10 +43,26 @@ def _from_format_1(state: State) -> None:
 
 def _kernels_from_format_1(state: State) -> None:
     if "quantile" in state or "quantiles" in state:  # Kernel PCA, or the analysis.
-        state.update(kernel="rbf", standardize=False)
+        state.update(kernel="rbf", standardize=False if "quantile" in state else "auto")
+    if "best_layer_" in state:
+        _analysis_from_format_1(state)
     if "_projection" in state:
         added = {"kernel": "rbf", "column_scales": None, "sparse": False, "anchors_key": None}
         state["_projection"] = state["_projection"] | added
+
+
+def _analysis_from_format_1(state: State) -> None:
+    """It was the paper's analysis alone. What needs the rows' losses cannot be had."""
+    errors = state["cv_errors_"]
+    lowest = range(len(errors)), errors.argmin(axis=1)
+    state.update(
+        _model=None,
+        whole_kernel_=False,
+        best_index_=state["layers_"].index(state["best_layer_"]),
+        errors_=errors[lowest],
+        errors_se_=state["cv_errors_se_"][lowest],
+        standardized_=np.zeros(len(errors), dtype=bool),
+    )
 
 
 def _deep_features_from_format_1(state: State) -> None:
@@ -74,7 +92,12 @@ def _extractor_from_format_1(state: State) -> State:
     plan, widths = state.pop("_plan"), state.pop("_widths")
     layers = [state["best_layer_"]] if "best_layer_" in state else list(plan["layers"])
     shared = ("pooling", "batch_size", "dtype", "device", "train_network")
+    # Without a network, "input" left out the entries of a dict that were named like targets.
+    unread = ("y", "target", "targets", "sample_weight") if state["module_"] is None else ()
+    left_out = [name for name in plan["casts"] if name in unread]
+    plan["casts"] = {name: cast for name, cast in plan["casts"].items() if name not in left_out}
     return {name: state[name] for name in shared} | {
+        "roles": {"left_out": left_out} if left_out else {},
         "layers": layers,
         "keep_sparse": "_levels" in state,
         "transformers": state.pop("_transformers"),

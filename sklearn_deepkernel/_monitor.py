@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence, Sized
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -11,17 +11,17 @@ from sklearn.base import clone, is_classifier, is_regressor
 from skorch.callbacks import Callback, EarlyStopping
 from skorch.dataset import unpack_data
 from skorch.utils import multi_indexing
-from torch.utils.data import DataLoader
 
 from ._base import VersionedEstimator
 from ._layers.extractor import LayerExtractor
+from ._models.nets import fed_batches
 from ._relevant_dimension import KernelRelevantDimension
 from ._utils.checks import check_choice, check_count
 from ._utils.modes import default_modes
 from ._utils.randomness import OwnRandomness
 
 _ATTRIBUTES = {
-    "error": "cv_errors_",
+    "error": "errors_",
     "dimension": "relevant_dimensions_",
     "noise_level": "noise_levels_",
     "alignment": "alignments_",
@@ -34,7 +34,7 @@ class LayerMonitor(VersionedEstimator, Callback):
 
     Each epoch's row of the history gets
 
-    - ``"kernel_error/<layer>"``: the layer's lowest cross-validated error over d;
+    - ``"kernel_error/<layer>"``: the layer's held-out error, as in the analysis's ``errors_``;
     - ``"kernel_error"``: the lowest of those;
     - each of these keys with ``"_best"`` appended: whether it is lower than ever before.
 
@@ -57,7 +57,8 @@ class LayerMonitor(VersionedEstimator, Callback):
         are not used. None means the defaults, with balanced class weights for a classifier.
     record : sequence of str, default=("error",)
         What to record for each layer, as ``"kernel_<what>/<layer>"``: any of "error",
-        "dimension", "noise_level", "alignment" and "effective_rank".
+        "dimension", "noise_level", "alignment" and "effective_rank". The error alone is far
+        quicker, since it needs no curves.
     max_rows : int or None, default=2000
         The most validation rows to analyse, drawn once at random. None means all.
     prefix : str, default="kernel"
@@ -156,13 +157,9 @@ class LayerMonitor(VersionedEstimator, Callback):
     def on_batch_end(
         self, net: Any, batch: Any = None, training: bool | None = None, **kwargs: Any
     ) -> None:
-        """Look up named layers after the first step, so that a wrong name costs no epoch."""
-        if self.layers_ is None and not (isinstance(self.layers, str) and self.layers == "auto"):
-            pooling = "auto" if self.analysis is None else self.analysis.pooling
-            with _own_randomness(net):
-                extractor = LayerExtractor(net.module_, self.layers, pooling)
-                with default_modes():
-                    self.layers_ = list(extractor.fit(_loader([batch])).widths)
+        """Look up the layers after the first step, so that a wrong name costs no epoch."""
+        if self.layers_ is None:
+            self.layers_ = self._find_layers(net, batch)
 
     def on_epoch_end(
         self, net: Any, dataset_train: Any = None, dataset_valid: Any = None, **kwargs: Any
@@ -216,11 +213,21 @@ class LayerMonitor(VersionedEstimator, Callback):
                     f"Set patience to {self.every} or more."
                 )
 
+    @default_modes()
+    def _find_layers(self, net: Any, batch: Any) -> list[str]:
+        pooling = "auto" if self.analysis is None else self.analysis.pooling
+        extractor = LayerExtractor(net.module_, self.layers, pooling)
+        names = list(extractor.fit(fed_batches(net, [batch])).widths)
+        # The input never improves, and would hide the progress of layers that are still worse.
+        automatic = isinstance(self.layers, str) and self.layers == "auto"
+        return [name for name in names if not (automatic and name == "input")]
+
+    @default_modes()
     def _analyse(self, net: Any, batches: list[Any]) -> dict[str, float]:
         analysis = KernelRelevantDimension() if self.analysis is None else clone(self.analysis)
         analysis.set_params(
             network=net.module_,
-            layers=self.layers_ or "auto",
+            layers=self.layers_,
             train_network=False,
             cache=False,  # The weights differ every time, so it would only fill up.
             verbose=False,
@@ -231,22 +238,16 @@ class LayerMonitor(VersionedEstimator, Callback):
             # With a rare class, the plain error stays at the baseline while a layer improves.
             analysis.set_params(class_weight="balanced")
         try:
-            with _own_randomness(net):
-                analysis.fit(_loader(batches))
+            with _own_randomness(analysis.cv):
+                data, setup = analysis._read_stages(fed_batches(net, batches))
         except ValueError as error:
             error.add_note(
                 "LayerMonitor analyses at most max_rows rows of the validation split. If those "
                 "lack a class, raise max_rows or use ValidSplit(stratified=True)."
             )
             raise
-
-        # The input never improves, and would hide the progress of layers that are still worse.
-        self.layers_ = self.layers_ or [name for name in analysis.layers_ if name != "input"]
-        rows = [analysis.layers_.index(layer) for layer in self.layers_]
-        values = [analysis.cv_errors_[rows].min()]
-        for what in self.record:
-            measured = getattr(analysis, _ATTRIBUTES[what])[rows]
-            values.extend(measured.min(axis=1) if what == "error" else measured)
+        found = analysis._measure(data, setup, errors_only=set(self.record) <= {"error"})
+        values = [found["errors_"].min(), *(v for w in self.record for v in found[_ATTRIBUTES[w]])]
         # The history is saved as JSON, which takes no NumPy numbers.
         return {key: value.item() for key, value in zip(self._keys(), values, strict=True)}
 
@@ -260,11 +261,7 @@ def _choose_rows(dataset: Any, max_rows: int | None) -> torch.Tensor | None:
     return torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))[:max_rows]
 
 
-def _loader(batches: Any) -> DataLoader:
-    """Present batches that are collated already as one data set."""
-    return DataLoader(batches, batch_size=None)
-
-
-def _own_randomness(net: Any) -> AbstractContextManager[None]:
-    """Keep what a loader, a splitter or a stochastic layer draws out of training's streams."""
-    return OwnRandomness(next(net.module_.parameters()).device).active()
+def _own_randomness(cv: Any) -> AbstractContextManager[None]:
+    """Keep what an unseeded splitter draws out of training's streams."""
+    draws = getattr(cv, "random_state", 0) is None and getattr(cv, "shuffle", True)
+    return OwnRandomness(names=["numpy"]).active() if draws else nullcontext()

@@ -1,38 +1,53 @@
 """The layer-wise kernel analysis of Montavon, Braun and Müller (2011)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+import torch
+from joblib import effective_n_jobs
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils import Tags
+from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
 from ._analysis import scoring
-from ._analysis.layers import analyse_layers, best_choice, params_of
-from ._analysis.results import fitted_attributes
-from ._analysis.setup import Study
+from ._analysis.curves import log_grid
+from ._analysis.folds import fingerprints_of
+from ._analysis.layer_kernels import LayerKernels, Term, model_outputs, model_state
+from ._analysis.layers import AnalysisSetup, LayerAnalysis, analyse_layer, dims_to_try, judge_layer
+from ._analysis.results import compare_whole_kernels, fitted_attributes, simplest_choice
+from ._analysis.setup import LabelledLayers, ValidationSetup
+from ._analysis.tasks import Classification
+from ._analysis.validation import Validation
+from ._analysis.whole_kernel import WholeKernelParams
 from ._base import NetworkEstimator
 from ._display.summary import SummaryTable, summarise
-from ._inputs.sources import check_distinct_rows, is_array_like, keeps_order
-from ._kernels.rows import as_rows
-from ._kpca.decomposition import Decomposition
+from ._kernels.rows import as_array, as_rows
+from ._kpca.decomposition import Decomposition, KernelPCAParams
 from ._kpca.projection import project, projection_state
-from ._layers.extractor import Reading
+from ._layers.extractor import LayerExtractor
+from ._models.unwrapping import ends_in_skorch_net
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_each, check_flag, check_fraction, check_positive
 from ._utils.modes import default_modes
+from ._utils.progress import progress
+from ._utils.randomness import seed_of
 from ._utils.targets import TASKS, check_classes_seen, check_targets
+
+T = TypeVar("T")
 
 
 class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
     """Measure how simply and how accurately each layer of a network represents a task.
 
-    For each layer and kernel width, a linear model is fitted on the d leading kernel principal
-    components. Its training error bounds e(d) from below, and its cross-validated error from
-    above. Each d keeps the width with the lowest cross-validated error.
+    *How simply:* for each layer, a linear model is fitted on the d leading kernel principal
+    components. Its training error bounds the curve e(d) from below, and its cross-validated error
+    from above. *How accurately:* the curve's end point is the held-out error of the whole kernel,
+    under ridge regression. That chooses the best layer, and is the model of `predict`.
 
     To choose a layer, fit on rows that the network was not trained on: on its training rows, a
     layer that memorised the labels looks perfect. An instance also works as ``scoring=``.
@@ -47,17 +62,23 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         the network's natural stages.
     n_components : "auto", int, sequence of int or None, default="auto"
         The d to try: exactly a sequence, or a log-spaced grid up to an int. "auto" goes up to 50
-        or twice the classes, but at most to 200 and to a quarter of the rows. None has that
-        grid, and seeks the relevant dimension up to half the rows.
+        or twice the classes, but at most to 200 and to a quarter of the rows. An int or a sequence
+        asks for the paper's analysis alone: no whole kernel, and a relevant dimension sought
+        only that far. None is "auto", with that dimension sought exactly at every width.
     kernel : {"rbf", "laplace", "linear"}, default="rbf"
         As in `LayerKernelPCA`.
+    standardize : bool or "auto", default="auto"
+        Whether a layer's columns get unit variance. "auto" tries both where `n_components` and
+        `sigma` are automatic, and is False otherwise.
     sigma : "auto", float or sequence of float, default="auto"
-        The kernel's widths. "auto" takes `quantiles` of each layer's non-zero distances.
+        The kernel's widths. "auto" takes `quantiles` of each layer's non-zero distances for
+        the curves, and tunes the whole kernel's.
     quantiles : sequence of float, default=(0.1, 0.5, 0.9)
         The quantiles that ``sigma="auto"`` takes.
     cv : "auto", int, splitter or iterable of splits, default="auto"
-        "auto" is two folds, repeated up to five times where rows are few. It and an int are
-        shuffled and stratified, and keep groups together.
+        "auto" holds out one row or group at a time from the whole kernel. For the curves it is two
+        folds, repeated up to five times where rows are few. Those and an int's are shuffled and
+        stratified, and keep together a group's rows, or else copies of a row.
     task : {"auto", "classification", "regression"}, default="auto"
         "auto" takes text and categories as classes, and fractions as regression. Whole numbers
         are judged by how they repeat, and refused where that is ambiguous.
@@ -70,16 +91,17 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     center : bool, default=True
         False uses the kernel as the paper writes it, with no intercept and y not centred.
     metric : {"error", "area", "dimension"}, default="error"
-        What a scorer returns the negative of: the lowest error, the lowest mean of a curve, or
-        the best layer's relevant dimension (the number of rows if it is no better than chance).
+        What a scorer returns the negative of: the best layer's error, the lowest mean of a
+        curve, or the best layer's relevant dimension (the number of rows if it is no better than
+        chance).
     solver : {"auto", "exact", "nystrom"}, default="auto"
-        As in `LayerKernelPCA`.
+        As in `LayerKernelPCA`. For the whole kernel, "auto" is exact up to 4,096 rows.
     train_network : bool, default=False
         Train a clone of the skorch net on half the rows, and analyse the other half.
     pooling, batch_size, dtype, device, cache
         As in `LayerKernelPCA`.
     n_jobs : int or None, default=None
-        Workers that layers and widths are spread over. One worker already uses all cores.
+        Workers that layers are spread over. One worker already uses all cores.
     random_state : int, RandomState or None, default=0
         Seeds the folds and Nyström's landmarks.
     verbose : bool or "auto", default="auto"
@@ -89,20 +111,43 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     ----------
     layers_ : list of str
         In execution order.
+    errors_, errors_se_ : ndarray of shape (n_layers,)
+        Each layer's held-out error and its standard error: the whole kernel's, or with explicit
+        `n_components` the curve's lowest. It is the share of wrong classes, or the mean of
+        ``|ŷ - y|²``.
+    losses_, row_errors_ : ndarray of shape (n_layers, n_rows)
+        The held-out loss that layers are compared by, and the error, for each row. The loss is the
+        log loss (the error, for explicit `n_components`), or the squared error with all targets
+        counting equally. Rows that `cv` never tests have NaN.
+    best_layer_, best_index_ : str, int
+        The layer with the lowest loss, and its position. With explicit `n_components` it is that
+        of the smallest d within one standard error of the lowest cross-validated error.
+    best_sigma_, best_n_components_ : float, int
+        The width and the smallest such d on the best layer's curve, which `transform` uses.
+    tied_with_best_ : ndarray of bool of shape (n_layers,)
+        Whether a paired test over rows, or groups, fails to tell the layer from the best.
+    beats_baseline_ : ndarray of bool of shape (n_layers,)
+        Whether the layer is significantly better than the best constant answer. On pure noise, at
+        most 5% of analyses have any such layer.
+    baseline_error_ : float
+        e(0): the error of that constant answer.
+    standardized_ : ndarray of bool of shape (n_layers,)
+        Whether the layer's columns were standardised, for its curve and its widths too.
+    whole_kernel_ : bool
+        Whether `errors_` and `predict` are the whole kernel's.
+    held_out_ : {"rows", "copies", "groups", "sentences", "splits"}
+        What was held out together.
     dims_ : ndarray of shape (n_dims,)
         The d that were tried.
     train_errors_, cv_errors_, cv_errors_se_, sigmas_ : ndarray of shape (n_layers, n_dims)
-        The share of wrong classes or the mean of ``|ŷ - y|²``; the standard error of the
-        cross-validated one; and the width that each d kept.
-    baseline_error_ : float
-        e(0): the error of the best constant answer.
-    beats_baseline_ : ndarray of bool of shape (n_layers,)
-        Whether some d is better than that, by more than 2.5 standard errors of the difference.
+        The curves, the standard error of the cross-validated one, and the width that each d kept.
     relevant_dimensions_, noise_levels_ : ndarray of shape (n_layers,)
         The components that carry the labels' signal; and the share of labels that projecting
         on them changes, or of y's variance that it leaves.
+    relevant_dimension_intervals_ : ndarray of shape (n_layers, 2)
+        A 95% interval for the dimension. It grows with the rows, so compare it on equal rows.
     dimension_reached_ : ndarray of bool of shape (n_layers,)
-        False where the dimension is only a lower bound, because `n_components` cut the search.
+        False where the dimension is only a lower bound, because the search ended there.
     denoised_targets_ : ndarray of shape (n_layers, n_rows) or (n_layers, n_rows, n_outputs)
         That projection, in the user's labels.
     spectra_ : ndarray of shape (n_layers, n_components)
@@ -111,9 +156,6 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         The mean share of the components past the relevant dimension.
     alignments_, effective_ranks_ : ndarray of shape (n_layers,)
         At the middle width: the centred kernel-target alignment, and ``(Σλ)² / Σλ²``.
-    best_layer_, best_sigma_, best_n_components_ : str, float, int
-        Of the choices within one standard error of the lowest cross-validated error, the one
-        with the smallest d, then the lowest error.
     results_ : dict of ndarray
         One entry for each layer and d, in columns like ``cv_results_``.
     task_ : {"classification", "regression"}
@@ -127,7 +169,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     approximation_errors_ : ndarray of shape (n_layers,)
         As ``LayerKernelPCA.approximation_error_``, at the worst width.
     module_ : nn.Module or None
-        An eval-mode snapshot of the network.
+        An eval-mode copy of the network.
     pooling_ : dict
         The pooling that each layer got.
 
@@ -158,6 +200,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     layers_: list[str]
     dims_: np.ndarray
     classes_: np.ndarray | None
+    best_index_: int
+    errors_: np.ndarray
 
     def __init__(
         self,
@@ -166,6 +210,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         layers: str | int | Sequence[str | int] = "auto",
         n_components: str | int | Sequence[int] | None = "auto",
         kernel: str = "rbf",
+        standardize: bool | str = "auto",
         sigma: str | float | Sequence[float] = "auto",
         quantiles: Sequence[float] = (0.1, 0.5, 0.9),
         cv: Any = "auto",
@@ -190,6 +235,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         self.layers = layers
         self.n_components = n_components
         self.kernel = kernel
+        self.standardize = standardize
         self.sigma = sigma
         self.quantiles = quantiles
         self.cv = cv
@@ -217,44 +263,30 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
         entry of `groups`, such as one patient's, stay on one side of every split.
         """
-        extractor = self._new_extractor(self.layers, keep_sparse=True)
-        reading, study = self._read_for_study(extractor, X, y, groups)
-        analyses = analyse_layers(
-            reading.activations, reading.device, study, self, extractor.verbose
-        )
-        for name, value in fitted_attributes(analyses, study).items():
-            setattr(self, name, value)
-        self.analysed_rows_ = study.rows if keeps_order(X) else None
-
-        i, j = best_choice([[choice.point for choice in a.curve] for a in analyses.values()])
-        self.best_layer_: str = self.layers_[i]
-        self.best_n_components_ = study.dims[j]
-        point, self.best_sigma_, spectrum = analyses[self.best_layer_].curve[j]
-        rows = as_rows(reading.activations[self.best_layer_])
-        scales = np.full(self.best_n_components_, len(rows) ** 0.5, to_numpy(spectrum.values).dtype)
-        decomposition = Decomposition(rows, reading.device, params_of(self))
-        self._projection = projection_state(decomposition, spectrum, scales)
-        self._weights = to_numpy(point.weights).T
-        self._intercept = to_numpy(point.intercept) + study.target_offset()
-        self._class_weights = study.class_weights()
+        extractor = self._new_extractor(self.layers, keep_sparse=True, token_targets=True)
+        data, setup = self._read(extractor, X, y, groups)
+        analyses = self._for_each_layer(analyse_layer, data, setup, extractor.verbose)
+        self.__dict__.update(fitted_attributes(analyses, setup))
+        self.best_layer_ = self.layers_[self.best_index_]
+        self.held_out_, self.analysed_rows_ = data.held_out, data.rows
+        self._keep_best_model(list(analyses.values()), data, setup)
         self._keep_extractor(extractor, [self.best_layer_])
         return self
 
     @default_modes()
     def transform(self, X: Any) -> np.ndarray:
-        """Return the best choice's whitened components: shape (n_samples, best_n_components_)."""
+        """Return the best layer's whitened components: shape (n_samples, best_n_components_)."""
         extractor = self._fitted_extractor()
-        return extractor.apply(
-            partial(project, self._projection, self.cache), self._validate(X, reset=False)
-        )
+        components = partial(project, self._projection, self.cache)
+        return extractor.apply(components, self._validate(X, reset=False))
 
     @default_modes()
     def predict(self, X: Any) -> np.ndarray:
-        """Return the answer of the best choice's linear model."""
+        """Return the answer of the best layer's model."""
         return self._fitted_extractor().apply(self._answer, self._validate(X, reset=False))
 
     @default_modes()
-    def score(self, X: Any, y: Any = None, groups: Any = None) -> float:
+    def score(self, X: Any, y: Any = None, groups: Any = None, sample_weight: Any = None) -> float:
         """Return minus the error of `predict`, weighted by `class_weight`. Groups play no part."""
         extractor = self._fitted_extractor()
         answers, y = extractor.apply_with_targets(self._answer, self._validate(X, reset=False), y)
@@ -262,11 +294,13 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         if y.shape != answers.shape:
             raise ValueError(f"y has shape {y.shape}, but the predictions have {answers.shape}.")
         if self.classes_ is None:
-            return -float(np.square(answers - y).sum() / len(y))
+            errors = np.square(answers - y).reshape(len(y), -1).sum(axis=1)
+            return -float(np.average(errors, weights=sample_weight))
         check_classes_seen(self.classes_, y)
         labels, indices = np.unique(y, return_inverse=True)
         weights = np.array([self._class_weights.get(label, 1.0) for label in labels.tolist()])
-        return -float(np.average(answers != y, weights=weights[indices]))
+        weights = weights[indices] * (1 if sample_weight is None else np.asarray(sample_weight))
+        return -float(np.average(answers != y, weights=weights))
 
     def summary(self) -> SummaryTable:
         """Return a table with one line for each layer: text, which a notebook shows as HTML."""
@@ -280,42 +314,167 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         That is a skorch net's layers (without the input, unless `layers` names it), a
         transformer's output, or either at the end of a Pipeline. The scorer keeps no state.
         """
-        return scoring.score(self, estimator, X, y, groups)
+        if self.network is not None:
+            raise ValueError(
+                "A scorer analyses the estimator that it is given: leave network=None."
+            )
+        analysis = clone(self).set_params(cache=False, verbose=self.verbose is True)
+        if isinstance(estimator, torch.nn.Module) or ends_in_skorch_net(estimator, fitted=True):
+            return -analysis.set_params(network=estimator)._figure(X, y, groups)
+        features, transformer = scoring.transformed(estimator, X)
+        if transformer is None:
+            raise TypeError(
+                "This scorer needs a fitted skorch net, a transformer, or a Pipeline with one of "
+                f"those; got {type(estimator).__name__}, which has no representation to analyse."
+            )
+        kind = getattr(transformer, "_kernel_features", None)
+        return -analysis._figure(features, y, groups, fingerprints_of(X), kind)
 
-    def _read_for_study(self, extractor: Any, X: Any, y: Any, groups: Any) -> tuple[Reading, Study]:
+    def _read(
+        self, extractor: LayerExtractor, X: Any, y: Any, groups: Any, fingerprints: Any = None
+    ) -> tuple[LabelledLayers, AnalysisSetup]:
         """Check everything that can be checked, and only then run the network."""
-        if not isinstance(self.sigma, str):
-            check_each(check_positive, "sigma", np.atleast_1d(self.sigma).tolist())
-        else:
+        self._check_parameters()
+        folds = ValidationSetup(self.task, self.class_weight, self.cv, seed_of(self.random_state))
+
+        def require_memory(validation: Validation) -> None:
+            self._setup(validation, folds).require_memory()
+
+        X = self._validate(X, reset=True)
+        data = folds.read(extractor, X, y, groups, require_memory, fingerprints)
+        return data, self._setup(data.validation, folds)
+
+    def _check_parameters(self) -> None:
+        if isinstance(self.sigma, str):
             check_positive("sigma", self.sigma, also=["auto"])
+        else:
+            check_each(check_positive, "sigma", np.atleast_1d(self.sigma).tolist())
         check_each(check_fraction, "quantiles", self.quantiles)
+        check_flag("standardize", self.standardize, also=["auto"])
         check_choice("task", self.task, TASKS)
+        check_positive("C", self.C)
+        check_choice("method", self.method, ("tcm", "loo"))
         check_choice("metric", self.metric, scoring.METRICS)
         check_flag("verbose", self.verbose, also=["auto"])
         if not (self.n_jobs is None or (isinstance(self.n_jobs, Integral) and self.n_jobs != 0)):
             raise ValueError(f"n_jobs must be None or a non-zero integer; got {self.n_jobs!r}.")
-        check_distinct_rows(X)
-        X = self._validate(X, reset=True)
-        if self.train_network:
-            X, y = extractor.at_hand(X, y)
-        study = (
-            None
-            if y is None and not is_array_like(X) and not self.train_network
-            else Study.plan(self, y, groups)
-        )
-        if study:
-            params_of(self).require_memory(len(study.rows), study.n_components)
-        split = (study.training_rows, study.rows) if study and self.train_network else None
-        in_order = groups is not None or not isinstance(self.cv, str | int)
-        reading = extractor.fit_read(X, y, split=split, in_order=in_order)
-        return reading, study or Study.plan(self, reading.y, groups)
 
-    def _answer(self, block: Any) -> np.ndarray:
-        components = project(self._projection, self.cache, block)
-        scores = components[:, : len(self._weights)] @ self._weights + self._intercept
+    def _setup(self, validation: Validation, folds: ValidationSetup) -> AnalysisSetup:
+        n, dims = len(validation.clusters), dims_to_try(self.n_components, validation)
+        standardize = self.standardize != "auto" and bool(self.standardize)
+        kpca = KernelPCAParams(
+            self.kernel, standardize, self.center, self.solver, folds.seed, self.cache
+        )
+        whole = None
+        if self.n_components is None or isinstance(self.n_components, str):
+            scalings, sigmas = ["standard" if standardize else "none"], None
+            if not isinstance(self.sigma, str):
+                sigmas = sorted(set(np.atleast_1d(self.sigma).astype(float).tolist()))
+            elif self.standardize == "auto":
+                scalings.append("standard")
+            quantile = sorted(self.quantiles)[len(self.quantiles) // 2]
+            whole = WholeKernelParams(
+                [self.kernel], scalings, sigmas, quantile, self.solver, folds.seed
+            )
+        return AnalysisSetup(
+            validation,
+            folds.in_folds(validation, 2, repeats=min(5, max(1, 1000 // n))),
+            dims,
+            max(dims[-1], n // 2 if self.n_components is None else 0),
+            self.sigma,
+            self.quantiles,
+            float(self.C),
+            self.method,
+            kpca,
+            whole,
+            is_automatic=isinstance(self.n_components, str),
+        )
+
+    def _for_each_layer(
+        self, function: Callable[..., T], data: LabelledLayers, setup: AnalysisSetup, verbose: Any
+    ) -> dict[str, T]:
+        layers, device = data.reading.activations, data.reading.device
+        matrices = progress(layers.values(), len(layers), "Analysing layers", verbose)
+        if effective_n_jobs(self.n_jobs) > 1:  # joblib memory-maps large arrays, but no tensors.
+            matrices = (as_array(as_rows(rows)) for rows in matrices)
+        results = Parallel(self.n_jobs)(delayed(function)(rows, device, setup) for rows in matrices)
+        return dict(zip(layers, results, strict=True))
+
+    def _keep_best_model(
+        self, analyses: list[LayerAnalysis], data: LabelledLayers, setup: AnalysisSetup
+    ) -> None:
+        best, task = analyses[self.best_index_], setup.validation.task
+        rivals = [best] if best.whole else analyses
+        _, j = simplest_choice([layer.curve for layer in rivals], setup.curve_validation)
+        point, self.best_n_components_ = best.curve[j], setup.dims[j]
+        self.best_sigma_, spectrum = best.sigmas[point.basis], best.spectra[point.basis]
+
+        layer = LayerKernels(data.reading.activations[self.best_layer_], data.reading.device)
+        params = replace(setup.kpca, standardize=best.standardized)
+        scales = np.full(setup.dims[j], len(layer.rows) ** 0.5, to_numpy(spectrum.values).dtype)
+        decomposition = Decomposition(layer.rows, layer.device, params)
+        self._projection = projection_state(decomposition, spectrum, scales)
+        self._class_weights = task.class_weights() if isinstance(task, Classification) else {}
+        self._weights, self._intercept, self._model = point.weights, point.intercept, None
+        if best.whole is not None and best.choice is not None:
+            self._model = model_state(
+                {self.best_layer_: Term(layer, best.choice)}, *best.whole.model
+            )
+            stored = self._model["layers"][self.best_layer_]
+            if _same_array(stored["anchors"], self._projection["anchors"]):
+                stored["anchors"] = self._projection["anchors"]
+
+    def _answer(self, block: dict[str, Any]) -> np.ndarray:
+        if self._model is None:
+            components = project(self._projection, self.cache, block)
+            outputs = components[:, : len(self._weights)] @ self._weights + self._intercept
+        else:
+            outputs = model_outputs(self._model, block)
         if self.classes_ is not None:
-            return self.classes_[scores.argmax(axis=1)]
-        return scores[:, 0] if scores.shape[1] == 1 else scores
+            return self.classes_[outputs.argmax(axis=1)]
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def _read_stages(
+        self, X: Any, y: Any = None, groups: Any = None, fingerprints: Any = None
+    ) -> tuple[LabelledLayers, AnalysisSetup]:
+        """Read for a scorer or a monitor. The input never improves, so "auto" leaves it out."""
+        extractor = self._new_extractor(self.layers, keep_sparse=True, token_targets=True)
+        data, setup = self._read(extractor, X, y, groups, fingerprints)
+        layers = data.reading.activations
+        if self.network is not None and np.array_equal(self.layers, "auto") and len(layers) > 1:
+            layers.pop("input", None)
+        return data, setup
+
+    def _measure(
+        self, data: LabelledLayers, setup: AnalysisSetup, *, errors_only: bool
+    ) -> dict[str, Any]:
+        """Return the attributes of a fit, with no model. The errors alone need no curves."""
+        if errors_only and setup.whole is not None:
+            judgements = self._for_each_layer(judge_layer, data, setup, self.verbose)
+            return compare_whole_kernels(list(judgements.values()), setup.validation)
+        return fitted_attributes(
+            self._for_each_layer(analyse_layer, data, setup, self.verbose), setup
+        )
+
+    def _figure(
+        self, X: Any, y: Any, groups: Any, fingerprints: Any = None, kind: str | None = None
+    ) -> float:
+        """Return a scorer's metric. `kind` says that X holds a kernel's features."""
+        data, setup = self._read_stages(X, y, groups, fingerprints)
+        paper = setup._replace(whole=None, is_automatic=False)
+        if kind is not None:
+            (features,) = data.reading.activations.values()
+            if kind == "ordered" and setup.is_automatic:  # All that it gave, to see its d.
+                top = min(features.shape[1], features.shape[0] // 2)
+                paper = paper._replace(dims=log_grid(top), n_components=top)
+            found = scoring.measure_features(
+                features, data.reading.device, paper, kind == "ordered"
+            )
+        elif self.metric == "area":
+            found = self._measure(data, paper, errors_only=False)
+        else:
+            found = self._measure(data, setup, errors_only=self.metric == "error")
+        return scoring.figure(self.metric, found)
 
     @property
     def _n_features_out(self) -> int:
@@ -325,3 +484,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         tags = super().__sklearn_tags__()
         tags.target_tags.required = True
         return tags
+
+
+def _same_array(a: Any, b: Any) -> bool:
+    return isinstance(a, np.ndarray) and a.dtype == b.dtype and np.array_equal(a, b)

@@ -4,126 +4,137 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._utils import memory
-from .linear_models import Probe, Problems
+from .._utils.arrays import to_numpy, to_tensor
+from .linear_models import LinearModel, Problems
+from .tasks import Regression
+from .validation import Validation
 
-# Standard errors by which a gain must show. It is more than two since the best of many is taken.
-_SIGNIFICANT = 2.5
+_STEPS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70)
+_GRID = sorted({step * 10**power for step in _STEPS[5:] for power in range(6)} | set(_STEPS))
 
 
-class Trial(NamedTuple):
-    """What every representation is tested on."""
-
-    probe: Probe
-    targets: Tensor
-    weights: Tensor
-    folds: Sequence[tuple[Tensor, Tensor]]
-    groups: Tensor | None
-    """Each row's group index. The rows of a group do not count as independent."""
-    dims: Sequence[int]
-    baseline_losses: Tensor
-    """Each row's loss under the best constant answer."""
+def log_grid(top: int) -> list[int]:
+    """Return 1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, ... up to and including `top`."""
+    return [d for d in _GRID if d < top] + [top]
 
 
 class CurvePoint(NamedTuple):
     """The errors at one d, for the basis with the lowest cross-validated error."""
 
-    cv_error: float
-    standard_error: float
+    errors: np.ndarray
+    """Each row's mean held-out error. `losses` are its losses."""
+    losses: np.ndarray
     train_error: float
-    beats_baseline: bool
     basis: int
-    weights: Tensor
-    """Shape (outputs, components): the model on all rows, for whitened components."""
-    intercept: Tensor
+    weights: np.ndarray
+    """Shape (components, outputs): the model on all rows, for whitened components."""
+    intercept: np.ndarray
 
 
-def error_curve(bases: Sequence[Tensor], trial: Trial) -> list[CurvePoint]:
+def error_curve(
+    bases: Sequence[Tensor], dims: Sequence[int], model: LinearModel, validation: Validation
+) -> list[CurvePoint]:
     """Return e(d) at each d. A basis has unit columns in order; there is one for each width."""
-    probe, (n, k) = trial.probe, bases[0].shape
+    n, k = bases[0].shape
     features = bases[0].new_ones(
-        (len(bases), probe.intercept + k, n), dtype=probe.dtype_for(bases[0])
+        (len(bases), model.intercept + k, n), dtype=model.dtype_for(bases[0])
     )
     for rows, basis in zip(features, bases, strict=True):
-        torch.mul(basis.T.to(rows.dtype), n**0.5, out=rows[probe.intercept :])
-    trial = trial._replace(weights=trial.weights.to(features.dtype))
+        torch.mul(basis.T.to(rows.dtype), n**0.5, out=rows[model.intercept :])
     # Past the numerical rank the columns are zero, and the curve is flat.
     rank = max(1, *(int(basis.any(dim=0).sum()) for basis in bases))
-    sizes = sorted({probe.intercept + min(d, rank) for d in trial.dims})
+    sizes = [model.intercept + min(d, rank) for d in dims]
+    curves = [
+        _CrossValidation(features, values, model, validation).points(sorted(set(sizes)))
+        for values in validation.task.fitting_values()
+    ]
+    mean = validation.observations.mean
+    return [min((c[size] for c in curves), key=lambda p: float(mean(p.losses))) for size in sizes]
 
-    losses, starts = _cross_validate(features, trial, sizes)
-    tested = torch.cat([test for _, test in trial.folds]).bincount(minlength=n)
-    errors, standard_errors = _pool(losses, tested, trial)
-    gains, gain_errors = _pool(trial.baseline_losses * tested - losses, tested, trial)
-    points = {}
-    for i, size in enumerate(sizes):
-        best = int(errors[i].argmin())
-        whole = Problems(features[best, None, :size], trial.targets[None], trial.weights[None])
-        model = probe.fit(whole, starts[i][best, None])
-        train = probe.losses(model.scores(whole.features), whole.targets)[0].double()
-        train_error = train @ trial.weights.double() / trial.weights.sum(dtype=torch.float64)
-        points[size] = CurvePoint(
-            float(errors[i, best]),
-            float(standard_errors[i, best]),
-            float(train_error),
-            bool(gains[i, best] > _SIGNIFICANT * gain_errors[i, best] + 1e-9 * errors[i, best]),
-            best,
-            model.coefficients[0, :, probe.intercept :],
-            model.coefficients[0, :, 0] * probe.intercept + model.offsets[0, :, 0],
+
+class _CrossValidation:
+    """Fits the leading features of every basis on every fold, a batch of those at a time."""
+
+    def __init__(
+        self, features: Tensor, values: np.ndarray, model: LinearModel, validation: Validation
+    ) -> None:
+        self.features, self.model, self.validation = features, model, validation
+        self.offset, self.limits, device = np.zeros(1), None, features.device
+        if isinstance(validation.task, Regression):
+            self.offset = values.mean(axis=0) * model.intercept
+            # A component of one outlying row is all but zero without it, and extrapolates wildly.
+            low, high = values.min(axis=0), values.max(axis=0)
+            self.limits = to_tensor(np.stack([2 * low - high, 2 * high - low]), device)
+            values = values - self.offset
+        self.targets = to_tensor(values, device)
+        self.weights = to_tensor(validation.task.weights, device).to(features.dtype)
+
+    def points(self, sizes: Sequence[int]) -> dict[int, CurvePoint]:
+        judged, starts = self._held_out(sizes)
+        best_bases = self.validation.observations.mean(judged[:, 0]).argmin(axis=1).tolist()
+        model, every_row = self.model, torch.arange(len(self.targets), device=self.targets.device)
+        points = {}
+        for size, best, held_out, start in zip(sizes, best_bases, judged, starts, strict=True):
+            whole = Problems(
+                self.features[best, None, :size], self.targets[None], self.weights[None]
+            )
+            fitted = model.fit(whole, start[best, None])
+            errors = to_numpy(self._judge(fitted.scores(whole.features), every_row[None], False))
+            coefficients, offsets = (to_numpy(part[0]) for part in fitted)
+            points[size] = CurvePoint(
+                held_out[0, best].copy(),
+                held_out[1, best].copy(),
+                float(np.average(errors[0, 0], weights=self.validation.task.weights)),
+                best,
+                coefficients[:, model.intercept :].T,
+                coefficients[:, 0] * model.intercept + offsets[:, 0] + self.offset,
+            )
+        return points
+
+    def _judge(self, scores: Tensor, rows: Tensor, held_out: bool) -> Tensor:
+        outputs = scores.mT
+        if self.limits is not None:
+            outputs = outputs + to_tensor(self.offset, scores.device)
+            outputs = outputs.clamp_(*self.limits) if held_out else outputs
+        return self.validation.task.judge(outputs, rows)
+
+    def _held_out(self, sizes: Sequence[int]) -> tuple[np.ndarray, list[Tensor]]:
+        """Return errors and losses of shape (sizes, 2, bases, rows), and the folds' mean models."""
+        features, model = self.features, self.model
+        n_bases, n_features, n = features.shape
+        folds = [
+            [to_tensor(side, features.device) for side in f] for f in self.validation.folds or ()
+        ]
+        sums = features.new_zeros((len(sizes), 2, n_bases * n), dtype=torch.float64)
+        starts = [features.new_zeros((n_bases, model.n_outputs, size)) for size in sizes]
+        problem_bytes = features.itemsize * max(n, n_features**2) * (n_features + model.n_outputs)
+        jobs = list(itertools.product(range(n_bases), folds))
+        basis_of = torch.arange(len(jobs), device=features.device) // len(folds)
+        for batch in memory.blocks(len(jobs), memory.block_rows(problem_bytes // 2)):
+            bases = basis_of[batch]
+            train, _, _ = self._gather(bases, [fold[0] for _, fold in jobs[batch]])
+            test, rows, real = self._gather(bases, [fold[1] for _, fold in jobs[batch]])
+            slots, start = (bases[:, None] * n + rows).flatten(), None
+            for size, summed, mean in zip(sizes, sums, starts, strict=True):
+                fitted = model.fit(train.leading(size), start)
+                judged = self._judge(fitted.scores(test.features[:, :size]), rows, True)
+                summed.index_add_(1, slots, (judged.double() * real).flatten(1))
+                start = fitted.coefficients
+                mean.index_add_(0, bases, start, alpha=1 / len(folds))
+        times = to_tensor(self.validation.times_tested, features.device)
+        return to_numpy(sums.view(len(sizes), 2, n_bases, n).div_(times)), starts
+
+    def _gather(self, bases: Tensor, subsets: list[Tensor]) -> tuple[Problems, Tensor, Tensor]:
+        """Batch subsets of the rows. Also return the padded row numbers, and which are real."""
+        rows = pad_sequence(subsets, batch_first=True, padding_value=-1)
+        real, rows = rows >= 0, rows.clamp(min=0)
+        chosen = self.features[bases].gather(
+            2, rows[:, None].expand(-1, self.features.shape[1], -1)
         )
-    return [points[probe.intercept + min(d, rank)] for d in trial.dims]
-
-
-def _cross_validate(
-    features: Tensor, trial: Trial, sizes: Sequence[int]
-) -> tuple[Tensor, list[Tensor]]:
-    """Return each row's summed held-out loss, by size and basis, and the folds' mean models."""
-    (n_bases, n_features, n), probe = features.shape, trial.probe
-    losses = features.new_zeros((len(sizes), n_bases * n))
-    starts = [features.new_zeros((n_bases, probe.n_outputs, size)) for size in sizes]
-    problem_bytes = features.itemsize * max(n, n_features**2) * (n_features + probe.n_outputs)
-    jobs = list(itertools.product(range(n_bases), trial.folds))
-    basis_of = torch.arange(len(jobs), device=features.device) // len(trial.folds)
-    for batch in memory.blocks(len(jobs), memory.block_rows(problem_bytes // 2)):
-        bases = basis_of[batch]
-        train, _, _ = _gather(features, bases, [fold[0] for _, fold in jobs[batch]], trial)
-        test, rows, real = _gather(features, bases, [fold[1] for _, fold in jobs[batch]], trial)
-        slots, start = (bases[:, None] * n + rows).flatten(), None
-        for size, summed, mean in zip(sizes, losses, starts, strict=True):
-            model = probe.fit(train.leading(size), start)
-            held_out = probe.losses(model.scores(test.features[:, :size]), test.targets)
-            summed.index_add_(0, slots, (held_out * real).flatten())
-            start = model.coefficients
-            mean.index_add_(0, bases, start, alpha=1 / len(trial.folds))
-    return losses.view(len(sizes), n_bases, n), starts
-
-
-def _gather(
-    features: Tensor, bases: Tensor, subsets: list[Tensor], trial: Trial
-) -> tuple[Problems, Tensor, Tensor]:
-    """Batch subsets of the rows. Also return the padded row numbers, and which are real."""
-    rows = pad_sequence(subsets, batch_first=True, padding_value=-1)
-    real, rows = rows >= 0, rows.clamp(min=0)
-    chosen = features[bases].gather(2, rows[:, None].expand(-1, features.shape[1], -1))
-    return Problems(chosen, trial.targets[rows], trial.weights[rows] * real), rows, real
-
-
-def _pool(losses: Tensor, tested: Tensor, trial: Trial) -> tuple[Tensor, Tensor]:
-    """Return the mean of summed held-out losses, and its standard error.
-
-    A row, or a group, is one observation however often it was `tested`.
-    """
-    weights = trial.weights.double()
-    losses, mass = losses * weights, tested * weights
-    if trial.groups is not None:
-        mass = mass.new_zeros(int(trial.groups.max()) + 1).index_add_(0, trial.groups, mass)
-        losses = losses.new_zeros((*losses.shape[:2], len(mass))).index_add_(
-            2, trial.groups, losses
-        )
-    means, count = losses.sum(dim=2) / mass.sum(), int((mass > 0).sum())
-    deviations = torch.linalg.vector_norm(losses.addcmul_(means[..., None], mass, value=-1), dim=2)
-    return means, deviations / mass.sum() * (count / max(count - 1, 1)) ** 0.5
+        return Problems(chosen, self.targets[rows], self.weights[rows] * real), rows, real

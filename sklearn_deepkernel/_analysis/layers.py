@@ -1,127 +1,170 @@
-"""Montavon's Algorithm 1 over layers and widths, spread through joblib."""
+"""Montavon's Algorithm 1 for one layer, and the end point that its curve gets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from joblib import effective_n_jobs
-from sklearn.utils.parallel import Parallel, delayed
 from torch import Tensor
 
-from .._kernels.rows import as_array, as_rows
 from .._kpca.decomposition import Decomposition, KernelPCAParams
+from .._kpca.feature_bases import orthonormalize
 from .._kpca.spectrum import KernelStatistics, Spectrum
 from .._utils import memory
+from .._utils.checks import check_count, check_each
 from .._utils.modes import default_modes
-from .._utils.progress import progress
-from .._utils.randomness import seed_of
-from .curves import CurvePoint, error_curve
+from .curves import CurvePoint, error_curve, log_grid
+from .layer_kernels import KernelChoice, LayerKernels, Term, nystrom_basis
 from .relevance import Relevance, relevant_dimension
-from .setup import Study
+from .tasks import Classification
+from .validation import Judgement, Validation
+from .whole_kernel import Search, WholeKernel, WholeKernelParams, landmark_count
 
 
-class Choice(NamedTuple):
-    """One point of a curve, and the kernel that gave it (without its eigenvectors)."""
+class AnalysisSetup(NamedTuple):
+    """What an analysis asks of every layer."""
 
-    point: CurvePoint
-    sigma: float
-    spectrum: Spectrum
+    validation: Validation
+    """For the whole kernel. `curve_validation` has the folds of the curves."""
+    curve_validation: Validation
+    dims: list[int]
+    n_components: int
+    """How many components are found at every width."""
+    sigma: Any
+    quantiles: Sequence[float]
+    C: float
+    method: str
+    kpca: KernelPCAParams
+    whole: WholeKernelParams | None
+    """None for the paper's analysis alone."""
+    is_automatic: bool
+    """Whether the relevant dimension is the whole kernel's, and one width serves a softmax."""
+
+    def require_memory(self) -> None:
+        """Refuse an analysis that cannot fit, whatever the layers are."""
+        n, n_outputs = len(self.validation.clusters), self.validation.task.n_outputs
+        self.kpca.require_memory(n, self.n_components)
+        memory.require(
+            8 * n * (6 * n_outputs + 3 * self.n_components + 9 * len(self.dims)),
+            f"Analysing {n:,} rows with {n_outputs:,} outputs",
+            "Lower n_components, or analyse a sample of the rows.",
+        )
+        if self.whole is not None:
+            self.whole.require_memory(self.validation)
+
+
+def dims_to_try(n_components: Any, validation: Validation) -> list[int]:
+    """Return the d of the curves."""
+    if isinstance(n_components, list | tuple | range | np.ndarray):
+        check_each(check_count, "n_components", n_components)
+        return sorted({int(d) for d in n_components})
+    check_count("n_components, unless it is a sequence,", n_components, also=["auto", None])
+    if isinstance(n_components, Integral):
+        return log_grid(int(n_components))
+    n_classes = 0 if validation.strata is None else validation.task.n_outputs
+    return log_grid(max(1, min(max(50, 2 * n_classes), 200, len(validation.clusters) // 4)))
 
 
 class LayerAnalysis(NamedTuple):
-    """What some or all of the widths tell of one layer."""
+    """What is found of one layer."""
 
-    curve: list[Choice]
+    curve: list[CurvePoint]
+    sigmas: list[float]
+    spectra: list[Spectrum]
+    """One for each width, without its eigenvectors."""
+    statistics: KernelStatistics
     relevance: Relevance
-    summary: KernelStatistics | None
-    solvers: frozenset[str]
-    approximation_error: float
-
-
-def analyse_layers(
-    activations: Mapping[str, Tensor],
-    device: torch.device,
-    study: Study,
-    estimator: Any,
-    verbose: bool | str = False,
-) -> dict[str, LayerAnalysis]:
-    """Analyse each layer at the widths that the estimator's parameters give."""
-    settings, workers = params_of(estimator), effective_n_jobs(estimator.n_jobs)
-    n, n_outputs = len(study.rows), study.trial(memory.CPU).probe.n_outputs
-    memory.require(
-        8 * n * (6 * n_outputs + 3 * study.n_components + 9 * len(study.dims)),
-        f"Analysing {n:,} rows with {n_outputs:,} outputs",
-        "Lower n_components, or analyse a sample of the rows.",
-        device,
-    )
-    layers = progress(activations.values(), len(activations), "Analysing layers", verbose)
-    analyses = Parallel(estimator.n_jobs)(
-        delayed(_analyse_layer)(
-            as_array(as_rows(rows)) if workers > 1 else rows,
-            estimator.sigma,
-            estimator.quantiles,
-            device,
-            study,
-            settings,
-        )
-        for rows in layers
-    )
-    return dict(zip(activations, analyses, strict=True))
-
-
-def params_of(estimator: Any) -> KernelPCAParams:
-    seed = seed_of(estimator.random_state)
-    return KernelPCAParams(
-        estimator.kernel, False, estimator.center, estimator.solver, seed, estimator.cache
-    )
+    standardized: bool
+    choice: KernelChoice | None
+    whole: WholeKernel | None
 
 
 @default_modes()
-def _analyse_layer(
-    rows: Any,
-    sigma: Any,
-    quantiles: Any,
-    device: torch.device,
-    study: Study,
-    params: KernelPCAParams,
-) -> LayerAnalysis:
-    decomposition = Decomposition(as_rows(rows), device, params)
-    Y, k = study.label_matrix(device), study.n_components
-    labels = Y - Y.mean(dim=0)
-    labels /= labels.abs().max().clamp(min=1e-300)  # Alignment has no scale, but float32 has.
-    sigmas = sorted(set(decomposition.sigmas(sigma, quantiles)))
-    spectra = decomposition.spectra(sigmas, k, labels)
-    curve, relevance = probe_bases([spectrum.vectors[:, :k] for spectrum in spectra], study)
-    kernels = [spectrum._replace(vectors=spectrum.values.new_empty(0)) for spectrum in spectra]
-    return LayerAnalysis(
-        [Choice(point, sigmas[point.basis], kernels[point.basis]) for point in curve],
-        relevance,
-        spectra[len(sigmas) // 2].statistics,
-        frozenset(spectrum.solver for spectrum in spectra),
-        max(spectrum.error(k) for spectrum in spectra),
+def analyse_layer(rows: Any, device: torch.device, setup: AnalysisSetup) -> LayerAnalysis:
+    """Decompose the layer's kernel at each width, and fit the task on the leading components."""
+    layer, params, k = LayerKernels(rows, device), setup.kpca, setup.n_components
+    choice, whole = None, None
+    if setup.whole is not None:
+        choice, whole = fit_whole_kernel(layer, setup.validation, setup.whole)
+        params = replace(params, standardize=choice.scaling != "none")
+
+    decomposition = Decomposition(layer.rows, device, params)
+    sigmas = sorted(set(decomposition.sigmas(setup.sigma, setup.quantiles)))
+    spectra = decomposition.spectra(sigmas, k, _centred_labels(setup, device))
+    statistics = spectra[len(sigmas) // 2].statistics or KernelStatistics()
+    curve, relevance = fit_bases([spectrum.vectors[:, :k] for spectrum in spectra], setup)
+    if setup.is_automatic and choice is not None and whole is not None:
+        relevance = _whole_relevance(decomposition, Term(layer, choice), whole, setup)
+    spectra = [spectrum._replace(vectors=spectrum.values.new_empty(0)) for spectrum in spectra]
+    if whole is not None:  # Only the best layer's model is kept, and it needs neither.
+        whole = whole._replace(basis=None, fit=whole.fit._replace(scores=torch.empty(0)))
+    standardized = bool(params.standardize)
+    return LayerAnalysis(curve, sigmas, spectra, statistics, relevance, standardized, choice, whole)
+
+
+@default_modes()
+def judge_layer(rows: Any, device: torch.device, setup: AnalysisSetup) -> Judgement:
+    """Return how the whole kernel does on held-out rows, with no curve."""
+    assert setup.whole is not None
+    return fit_whole_kernel(LayerKernels(rows, device), setup.validation, setup.whole)[1].judgement
+
+
+def fit_whole_kernel(
+    layer: LayerKernels, validation: Validation, params: WholeKernelParams
+) -> tuple[KernelChoice, WholeKernel]:
+    """Tune the layer's kernel, and fit it with every component."""
+    search = Search(validation, params)
+    choice, trial = search.tune(layer)
+    whole = search.on_all_rows([Term(layer, choice)], trial)
+    layer.forget()
+    return choice, whole
+
+
+def fit_bases(bases: Sequence[Tensor], setup: AnalysisSetup) -> tuple[list[CurvePoint], Relevance]:
+    """Return the error curve and the relevant dimension, each at its best among the bases."""
+    task = setup.validation.task
+    found = [_relevance(basis, setup) for basis in bases]
+    best = int(np.argmin([relevance.criterion for relevance in found]))
+    # The criterion is one of least squares, and costs nothing beside a softmax at each width.
+    chosen = (
+        [best] if setup.is_automatic and isinstance(task, Classification) else range(len(bases))
     )
+    leading = [bases[index][:, : setup.dims[-1]] for index in chosen]
+    model = task.linear_model(bool(setup.kpca.center), setup.C)
+    curve = error_curve(leading, setup.dims, model, setup.curve_validation)
+    return [point._replace(basis=chosen[point.basis]) for point in curve], found[best]
 
 
-def probe_bases(bases: Sequence[Tensor], study: Study) -> tuple[list[CurvePoint], Relevance]:
-    """Return the error curve and the relevant dimension, with its targets denoised and decoded."""
-    device = bases[0].device
-    curve = error_curve([basis[:, : study.dims[-1]] for basis in bases], study.trial(device))
-    Y = study.label_matrix(device)
-    mean = Y.mean(dim=0) * study.center
-    relevance = min(
-        (relevant_dimension(b, Y - mean, method=study.method, centred=study.center) for b in bases),
-        key=lambda relevance: relevance.criterion,
-    )
-    denoised = relevance.denoised + mean
-    if study.targets.classes is not None:
-        denoised = (denoised[:, 0] > 0).long() if Y.shape[1] == 1 else denoised.argmax(dim=1)
-    return curve, relevance._replace(denoised=denoised)
+def _relevance(basis: Tensor, setup: AnalysisSetup) -> Relevance:
+    """Seek the dimension among unit columns, of which those past the numerical rank are zero."""
+    U = orthonormalize(basis[:, : int(basis.any(dim=0).sum())], basis.dtype)
+    return _among(U, U.shape[1] < basis.shape[1], setup)
 
 
-def best_choice(curves: Sequence[Sequence[CurvePoint]]) -> tuple[int, int]:
-    """Return the layer and d, as indices, by the one-standard-error rule."""
-    points = [(j, p.cv_error, i, p) for i, curve in enumerate(curves) for j, p in enumerate(curve)]
-    lowest = min((point for *_, point in points), key=lambda point: point.cv_error)
-    limit = lowest.cv_error + lowest.standard_error
-    j, _, i = min((j, error, i) for j, error, i, _ in points if error <= limit)
-    return i, j
+def _among(U: Tensor, is_whole: bool, setup: AnalysisSetup) -> Relevance:
+    task, centred = setup.validation.task, bool(setup.kpca.center)
+    return relevant_dimension(U, task, method=setup.method, centred=centred, is_whole=is_whole)
+
+
+def _whole_relevance(
+    decomposition: Decomposition, term: Term, whole: WholeKernel, setup: AnalysisSetup
+) -> Relevance:
+    """Seek the dimension of the tuned kernel up to half the rows, or the landmarks' rank."""
+    n, params, basis = len(term.rows), decomposition.params, whole.basis
+    if basis is None:
+        exact = Decomposition(
+            term.rows, term.layer.device, replace(params, solver="exact", cache=False)
+        )
+        k = max(n // 2, 1)
+        return _relevance(exact.spectra([term.choice.sigma], k)[0].vectors[:, :k], setup)
+    if not params.center or np.ptp(setup.validation.task.weights) > 0:
+        basis, _ = nystrom_basis([term], landmark_count(n), np.ones(n), params.seed, params.center)
+    return _among(basis.vectors, basis.vectors.shape[1] < basis.n_landmarks - 1, setup)
+
+
+def _centred_labels(setup: AnalysisSetup, device: torch.device) -> Tensor:
+    Y = setup.validation.task.label_matrix().to(device)
+    Y = Y - Y.mean(dim=0)
+    return Y.div_(Y.abs().max().clamp(min=1e-300))  # Alignment has no scale, but float32 has.

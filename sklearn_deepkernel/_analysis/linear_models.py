@@ -32,8 +32,8 @@ class Model(NamedTuple):
         return torch.baddbmm(self.offsets, self.coefficients, features)
 
 
-class Probe(Protocol):
-    """A kind of linear model, with its loss."""
+class LinearModel(Protocol):
+    """A kind of linear model."""
 
     @property
     def n_outputs(self) -> int: ...
@@ -47,12 +47,9 @@ class Probe(Protocol):
     def fit(self, problems: Problems, start: Tensor | None) -> Model:
         """Fit each problem. `start` may hold nearby coefficients for the leading features."""
 
-    def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's loss, with shape (problems, rows)."""
-
 
 class LeastSquares(NamedTuple):
-    """Montavon's equation 1, with the squared error of equation 3."""
+    """Montavon's equation 1."""
 
     n_outputs: int
     intercept: bool
@@ -68,6 +65,3 @@ class LeastSquares(NamedTuple):
         gram.diagonal(dim1=1, dim2=2).add_(1e-12 * Z.shape[2])
         coefficients = torch.linalg.solve(gram, weighted @ Y).mT
         return Model(coefficients, Z.new_zeros((len(Z), self.n_outputs, 1)))
-
-    def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
-        return (scores - targets.mT).square_().sum(dim=1)

@@ -1,12 +1,19 @@
 """The relevant dimension of Braun, Buhmann and Müller (2008), as in Montavon's Appendix A."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._kpca.feature_bases import orthonormalize
+from .._utils import memory
+from .._utils.arrays import to_numpy
+from .tasks import Task
+
+# The 95% point of twice the log-likelihood ratio of a change point (Siegmund, 1988).
+_CRITICAL_RATIO = 7.35
 
 
 class Relevance(NamedTuple):
@@ -14,36 +21,49 @@ class Relevance(NamedTuple):
 
     criterion: float
     dimension: int
+    interval: tuple[int, int]
     reached: bool
-    denoised: Tensor
-    """The projection of Y on that many components."""
-    shares: Tensor
+    denoised: np.ndarray
+    """The task's values, after the projection of Y on that many components."""
+    shares: np.ndarray
     """Each component's z² over |Y|², up to the numerical rank."""
     noise_bed: float
     """The mean share of all the components past the dimension."""
 
 
-def relevant_dimension(basis: Tensor, Y: Tensor, *, method: str, centred: bool) -> Relevance:
-    """Try every d up to the basis's last non-zero column, or n / 2. Y is float64."""
-    n, n_columns = basis.shape
-    rank = int(basis.any(dim=0).sum())
+def relevant_dimension(
+    U: Tensor, task: Task, *, method: str, centred: bool, is_whole: bool
+) -> Relevance:
+    """Try every d up to the number of orthonormal columns in U, or half the rows.
+
+    `is_whole` says that the kernel has no further components.
+    """
+    (n, rank), Y = U.shape, task.label_matrix().to(U.device)
+    mean = Y.mean(dim=0) * centred
+    Y = Y - mean
     if rank == 0:
-        return Relevance(math.inf, 0, True, torch.zeros_like(Y), Y.new_empty(0), 1 / n)
-    U = orthonormalize(basis[:, :rank], basis.dtype)
-    z = U.T @ Y
-    energies, total = z.square().sum(dim=1), Y.square().sum()
+        constant = to_numpy(task.from_label_matrix(mean.expand_as(Y)))
+        return Relevance(math.inf, 0, (0, 0), True, constant, np.empty(0), 1 / n)
+    z = torch.stack([block.T @ Y[rows] for rows, block in _blocks(U)]).sum(dim=0)
+    energies, total = z.square().sum(dim=1).cpu(), Y.square().sum().cpu()
     last = min(rank, n // 2)
-    if method == "tcm":
-        criteria = two_component_model(energies[:last].cpu(), total.cpu(), n)
-    else:
+    criteria = likelihoods = two_component_model(energies[:last], total, n)
+    if method == "loo":
         criteria = leave_one_out_error(U[:, :last], z[:last], Y, centred)
     d = int(criteria.argmin()) + 1
     # The criterion is jagged, so a minimum late in a range that was cut short may not be the last.
-    reached = d <= last / 2 or last == n // 2 or rank < n_columns
-    noise_bed = (1 - energies[:d].sum() / total).clamp(min=0) / (n - d)
-    denoised = U[:, :d] @ z[:d]
+    reached = (
+        d <= last / 2 or (d < last if last == n // 2 else is_whole) or (is_whole and d == rank)
+    )
+    denoised = torch.cat([block @ z[:d] for _, block in _blocks(U[:, :d])])
     return Relevance(
-        float(criteria[d - 1]), d, reached, denoised, energies / total, float(noise_bed)
+        float(criteria[d - 1]),
+        d,
+        likelihood_interval(likelihoods, d, n * _independent_outputs(Y - denoised)),
+        reached,
+        to_numpy(task.from_label_matrix(denoised + mean)),
+        to_numpy(energies / total),
+        float((1 - energies[:d].sum() / total).clamp(min=0) / (n - d)),
     )
 
 
@@ -58,13 +78,35 @@ def two_component_model(energies: Tensor, total: Tensor, n: int) -> Tensor:
 
 def leave_one_out_error(U: Tensor, z: Tensor, Y: Tensor, centred: bool) -> Tensor:
     """Return the mean of |ŷ - y|² / (1 - h)² for each d."""
-    # The mean that was taken from Y is one more fitted direction, with leverage 1 / n.
-    slack = torch.full_like(Y[:, 0], 1 - centred / len(Y))
-    residuals, errors = Y.clone(), []
-    for u, coefficients in zip(U.T, z, strict=True):
-        residuals.addr_(u, coefficients, alpha=-1)
-        slack.addcmul_(u, u, value=-1)
-        # A row with a component to itself says nothing about its own left-out value.
-        losses = torch.where(slack > 1e-9, residuals.square().sum(dim=1) / slack**2, math.inf)
-        errors.append(losses.mean())
-    return torch.stack(errors)
+    errors = Y.new_zeros(len(z))
+    for rows, block in _blocks(U):
+        residuals = Y[rows].clone()
+        # The mean that was taken from Y is one more fitted direction, with leverage 1 / n.
+        slack = torch.full_like(residuals[:, 0], 1 - centred / len(Y))
+        for error, u, coefficients in zip(errors, block.T, z, strict=True):
+            residuals.addr_(u, coefficients, alpha=-1)
+            slack.addcmul_(u, u, value=-1)
+            # A row with a component to itself says nothing about its own left-out value.
+            error += torch.where(slack > 1e-9, residuals.square().sum(1) / slack**2, math.inf).sum()
+    return errors / len(Y)
+
+
+def likelihood_interval(criteria: Tensor, d: int, n_values: float) -> tuple[int, int]:
+    """Return the range of d that the two-component model cannot rule out at 95%, with this d.
+
+    Its criterion, times the number of independent values in Y, is -2 ln(likelihood).
+    """
+    plausible = (n_values * (criteria - criteria.min()) <= _CRITICAL_RATIO).nonzero() + 1
+    return min(int(plausible.min()), d), max(int(plausible.max()), d)
+
+
+def _independent_outputs(residuals: Tensor) -> float:
+    """Return how many independent outputs would scatter a component's z² as much as these."""
+    residuals = residuals / residuals.abs().max().clamp(min=1e-300)
+    covariance = residuals.T @ residuals
+    return float((covariance.trace() ** 2 / covariance.square().sum()).nan_to_num(1))
+
+
+def _blocks(U: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    for rows in memory.blocks(len(U), memory.block_rows(8 * U.shape[1])):
+        yield rows, U[rows].double()

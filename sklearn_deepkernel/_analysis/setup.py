@@ -1,158 +1,164 @@
-"""What an analysis asks of every layer: the targets, their weights, the folds and the d to try."""
+"""From a user's X, y, groups and `cv` to the layers' activations and their `Validation`."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from sklearn.utils.class_weight import compute_class_weight
-from torch import Tensor
 
-from .._utils.arrays import to_tensor
-from .._utils.checks import check_choice, check_count, check_each, check_positive
-from .._utils.randomness import seed_of
+from .._inputs.sources import check_distinct_rows, count_rows, is_array_like, keeps_order
+from .._layers.extractor import LayerExtractor, Reading
+from .._layers.tokens import is_token_targets
 from .._utils.targets import Targets, encode
-from .curves import Trial
-from .folds import Fold, deal, encode_groups, make_folds
-from .linear_models import LeastSquares
-from .softmax import Softmax
+from .folds import (
+    Fold,
+    check_folds,
+    check_groups,
+    check_splitter,
+    deal,
+    fingerprints_of,
+    has_copies,
+    renumber,
+    restrict,
+    users_folds,
+)
+from .tasks import make_task
+from .validation import Validation
 
-_STEPS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70)
-_GRID = sorted({step * 10**power for step in _STEPS[5:] for power in range(6)} | set(_STEPS))
+
+class LabelledLayers(NamedTuple):
+    """Layers' activations, with what each is to be tested on."""
+
+    reading: Reading
+    validation: Validation
+    held_out: str
+    """What is held out together: "rows", "copies", "groups", "sentences" or "splits"."""
+    rows: np.ndarray | None
+    """The row of X that each row is from; None if a loader shuffled them."""
 
 
-def log_grid(top: int) -> list[int]:
-    """Return 1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, ... up to and including `top`."""
-    return [d for d in _GRID if d < top] + [top]
+@dataclass
+class ValidationSetup:
+    """The parameters that say what layers are tested on. It serves one fit."""
 
+    task: str
+    class_weight: Any
+    cv: Any
+    seed: int
 
-class Study(NamedTuple):
-    """The plan of an analysis. All but `rows` and `training_rows` refer to the rows analysed."""
+    def __post_init__(self) -> None:
+        self._rng = np.random.default_rng(self.seed)
 
-    targets: Targets
-    weights: np.ndarray
-    groups: np.ndarray | None
-    folds: list[Fold]
-    dims: list[int]
-    n_components: int
-    """How many components the relevant dimension is sought among."""
-    rows: np.ndarray
-    training_rows: np.ndarray
-    """The other rows, which train a template."""
-    center: bool
-    C: float
-    method: str
+    def in_folds(self, validation: Validation, n_folds: int, repeats: int = 1) -> Validation:
+        """Deal folds, unless there are some already. Each call deals alike."""
+        return validation.in_folds(n_folds, repeats, copy.deepcopy(self._rng))
 
-    @classmethod
-    def plan(cls, estimator: Any, y: Any, groups: Any) -> "Study":
-        """Check the targets and the parameters that concern them."""
-        check_positive("C", estimator.C)
-        check_choice("method", estimator.method, ("tcm", "loo"))
-        _check_cv(estimator.cv)
-        targets, rng = (
-            encode(y, estimator.task),
-            np.random.default_rng(seed_of(estimator.random_state)),
+    def read(
+        self,
+        extractor: LayerExtractor,
+        X: Any,
+        y: Any,
+        groups: Any,
+        require_memory: Callable[[Validation], None],
+        fingerprints: np.ndarray | None = None,
+    ) -> LabelledLayers:
+        """Check all that can be checked, and only then run the network.
+
+        `fingerprints` are those of the user's rows, where X was made from them.
+        """
+        check_splitter(self.cv)
+        check_distinct_rows(X)
+        if not (isinstance(self.cv, str | Integral) or hasattr(self.cv, "split")):
+            self.cv = list(self.cv)  # It is needed twice.
+        groups = None if groups is None else check_groups(groups, count_rows(X))
+        split = None
+        if extractor.train_network:
+            X, y = extractor.at_hand(X, y)
+            split = self._halves(X, y, groups)
+        rows = None if split is None else split[1]
+        if (y is not None or is_array_like(X) or split) and not is_token_targets(y):
+            targets = encode(y, self.task)
+            if count_rows(X) in (None, len(targets.values)):  # The extractor refuses the rest.
+                require_memory(self._validation(targets, rows, groups, None)[0])
+
+        reading = extractor.fit_read(
+            X,
+            y,
+            split=split,
+            groups=groups,
+            in_order=groups is not None or self._has_splitter,
+            fingerprints=groups is None and fingerprints is None and not self._has_splitter,
         )
-        groups = None if groups is None else encode_groups(groups, len(targets.values))
-        training_rows, rows = np.arange(0), np.arange(len(targets.values))
-        if estimator.train_network:
-            rows, training_rows = deal(2, targets, groups, rng)[0]
-        folds = make_folds(estimator.cv, targets, groups, rows, rng)
-        targets = targets._replace(values=targets.values[rows])
-        dims = _dims(estimator.n_components, targets)
-        return cls(
-            targets,
-            _weights(estimator.class_weight, targets),
-            None if groups is None else groups[rows],
-            folds,
-            dims,
-            max(dims[-1], len(rows) // 2 if estimator.n_components is None else 0),
-            rows,
-            training_rows,
-            bool(estimator.center),
-            float(estimator.C),
-            estimator.method,
-        )
+        copies = reading.fingerprints if fingerprints is None else fingerprints
+        if reading.sentences is None:
+            targets = encode(reading.y if split is None else y, self.task)
+            validation, held_out = self._validation(targets, rows, groups, copies)
+        else:
+            n = count_rows(X) or int(reading.sentences.max()) + 1
+            copies = (
+                copies[reading.sentences] if copies is not None and has_copies(copies) else None
+            )
+            rows = reading.sentences if rows is None else rows[reading.sentences]
+            validation, held_out = self._of_tokens(
+                encode(reading.y, self.task), n, rows, groups, copies
+            )
+        require_memory(validation)
+        rows = np.arange(len(validation.clusters)) if rows is None else rows
+        return LabelledLayers(reading, validation, held_out, rows if keeps_order(X) else None)
 
-    def baseline_losses(self) -> np.ndarray:
-        """Return each row's loss under the best constant answer, which is e(0)."""
-        values = self.targets.values
-        if self.targets.classes is None:
-            return np.square(values - values.mean(axis=0)).sum(axis=1)
-        return (values != np.bincount(values, self.weights).argmax()).astype(float)
+    @cached_property
+    def _has_splitter(self) -> bool:
+        return not isinstance(self.cv, str | Integral)
 
-    def class_weights(self) -> dict[Any, float]:
-        """Return the weight of each class, under the user's label for it."""
-        _, values, classes = self.targets
-        if classes is None:
-            return {}
-        present, first = np.unique(values, return_index=True)
-        return dict(zip(classes[present].tolist(), self.weights[first].tolist(), strict=True))
+    def _halves(self, X: Any, y: Any, groups: np.ndarray | None) -> Fold:
+        """Return the rows that train a template, and those that are analysed."""
+        targets = None if is_token_targets(y) else encode(y, self.task)
+        clusters = groups if groups is not None else fingerprints_of(X)
+        if clusters is None or (groups is None and not has_copies(clusters)):
+            clusters = np.arange(count_rows(y) or 0)
+        strata = None if targets is None or targets.classes is None else targets.values
+        if len(clusters) != count_rows(y):
+            raise ValueError(f"X has {len(clusters)} rows, and y has {count_rows(y)}.")
+        analysed, training = deal(2, clusters, strata, self._rng)[0]
+        return training, analysed
 
-    def label_matrix(self, device: torch.device) -> Tensor:
-        """Return Y: the targets, ±1 for two classes, or one-hot for more."""
-        _, values, classes = self.targets
-        Y = to_tensor(values, device)
-        if classes is None:
-            return Y
-        if len(classes) == 2:
-            return (2 * Y[:, None] - 1).double()
-        return Y.new_zeros((len(Y), len(classes)), dtype=torch.float64).scatter_(1, Y[:, None], 1)
+    def _validation(
+        self, targets: Targets, rows: np.ndarray | None, groups: Any, copies: np.ndarray | None
+    ) -> tuple[Validation, str]:
+        n, values = len(targets.values), targets.values
+        groups = None if groups is None else check_groups(groups, n)
+        rows = np.arange(n) if rows is None else rows
+        clusters, held_out = rows, "rows"
+        if groups is not None:
+            clusters, held_out = groups[rows], "groups"
+        elif copies is not None and not self._has_splitter and has_copies(copies):
+            clusters, held_out = copies, "copies"
+        folds = self._users_folds(n, values[:, 0] if values.ndim == 2 else values, groups, rows)
+        return self._joined(targets._replace(values=values[rows]), clusters, held_out, folds)
 
-    def target_offset(self) -> np.ndarray | float:
-        """Return what is taken from real targets before a model is fitted to them."""
-        regression = self.targets.classes is None
-        return self.targets.values.mean(axis=0) if regression and self.center else 0.0
+    def _of_tokens(
+        self, targets: Targets, n: int, rows: np.ndarray, groups: Any, copies: np.ndarray | None
+    ) -> tuple[Validation, str]:
+        clusters, held_out = (rows if copies is None else copies), "sentences"
+        if groups is not None:
+            clusters, held_out = groups[rows], "groups"
+        return self._joined(targets, clusters, held_out, self._users_folds(n, None, groups, rows))
 
-    def trial(self, device: torch.device) -> Trial:
-        _, values, classes = self.targets
-        regression = classes is None
-        return Trial(
-            LeastSquares(values.shape[1], self.center)
-            if classes is None
-            else Softmax(len(classes), self.center, self.C),
-            to_tensor(values - self.target_offset() if regression else values, device),
-            to_tensor(self.weights, device),
-            [(to_tensor(train, device), to_tensor(test, device)) for train, test in self.folds],
-            None if self.groups is None else to_tensor(self.groups, device),
-            self.dims,
-            to_tensor(self.baseline_losses(), device),
-        )
+    def _users_folds(self, n: int, y: Any, groups: Any, rows: np.ndarray) -> list[Fold] | None:
+        return restrict(users_folds(self.cv, n, y, groups), rows) if self._has_splitter else None
 
-
-def _check_cv(cv: Any) -> None:
-    if isinstance(cv, str | Integral):
-        valid = cv == "auto" or (isinstance(cv, Integral) and int(cv) >= 2)
-    else:
-        valid = hasattr(cv, "split") or np.iterable(cv)
-    if not valid:
-        raise ValueError(
-            f"cv must be 'auto', an integer of at least 2, a splitter or its splits; got {cv!r}."
-        )
-
-
-def _dims(n_components: Any, targets: Targets) -> list[int]:
-    if isinstance(n_components, list | tuple | range | np.ndarray):
-        check_each(check_count, "n_components", n_components)
-        return sorted({int(d) for d in n_components})
-    check_count("n_components, unless it is a sequence,", n_components, also=["auto", None])
-    if isinstance(n_components, Integral):
-        return log_grid(int(n_components))
-    n_classes = 0 if targets.classes is None else len(targets.classes)
-    return log_grid(max(1, min(max(50, 2 * n_classes), 200, len(targets.values) // 4)))
-
-
-def _weights(class_weight: Any, targets: Targets) -> np.ndarray:
-    if class_weight is None:
-        return np.ones(len(targets.values))
-    if not isinstance(class_weight, Mapping):
-        check_choice("class_weight, unless it is a dict,", class_weight, ("balanced", None))
-    if targets.classes is None:
-        raise ValueError("class_weight needs classes, but the task is regression. See `task`.")
-    present, indices = np.unique(targets.values, return_inverse=True)
-    classes = targets.classes[present]
-    weights = compute_class_weight(class_weight, classes=classes, y=classes[indices])
-    if not (np.isfinite(weights).all() and (weights > 0).all()):
-        raise ValueError(f"class_weight must hold positive finite numbers; got {class_weight!r}.")
-    return weights[indices]
+    def _joined(
+        self, targets: Targets, clusters: np.ndarray, held_out: str, folds: list[Fold] | None
+    ) -> tuple[Validation, str]:
+        validation = Validation(make_task(targets, self.class_weight), renumber(clusters))
+        if folds is not None:
+            check_folds(folds, validation.strata)
+            return replace(validation, folds=folds), "splits"
+        if isinstance(self.cv, Integral):
+            return self.in_folds(validation, int(self.cv)), held_out
+        if validation.observations.n_clusters < 2:
+            raise ValueError(f"Holding out needs at least 2 {held_out}; there is only 1.")
+        return validation, held_out

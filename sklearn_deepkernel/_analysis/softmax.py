@@ -27,7 +27,7 @@ _CACHED_SCORES = 2**19
 
 
 class Softmax(NamedTuple):
-    """The model of ``LogisticRegression(C=C)``, with the share of wrong classes as its loss."""
+    """The model of ``LogisticRegression(C=C)``."""
 
     n_outputs: int
     intercept: bool
@@ -54,9 +54,6 @@ class Softmax(NamedTuple):
             _minimise(_Objective(Z, labels[:, None], weights[:, None], offsets, penalty), W),
             offsets,
         )
-
-    def losses(self, scores: Tensor, targets: Tensor) -> Tensor:
-        return (scores.max(dim=1).indices != targets).to(scores.dtype)
 
 
 class _Point(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 from .._utils.products import inner
-from .rows import Rows, SparseRows, as_array, sample_rows, stored_width
+from .rows import Rows, SparseRows, as_array, as_dense, sample_rows, stored_width
 
 # The error allowed in a kernel's exponent before distances are taken more carefully.
 _EXPONENT_ERROR = {torch.float32: 2e-5, torch.float64: 1e-10}
@@ -119,7 +119,7 @@ class DistanceScaler(NamedTuple):
             matrix.data *= 1 if scales is None else to_numpy(scales)[matrix.indices]
             matrix.data = np.clip(matrix.data / self.unit, -far, far)
             return Points.at(SparseRows(matrix))
-        dense = rows if isinstance(rows, Tensor) else to_tensor(rows.matrix.toarray())
+        dense = as_dense(rows)
         coordinates = memory.empty(dense.shape, origin.dtype, origin.device)
         torch.sub(dense.to(origin), origin, out=coordinates)
         if scales is not None:

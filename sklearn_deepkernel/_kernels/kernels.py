@@ -214,12 +214,6 @@ def _smallest(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps ** 2
 
 
-def rbf_kernel(A: Tensor, B: Tensor) -> Tensor:
-    """Return exp(-|a - b|² / 2) between the rows of two matrices that lie about the origin."""
-    kernel = RBF(DistanceScaler(A.new_zeros(()), 1.0), gamma=0.5)
-    return kernel.matrix(Points.at(A), Points.at(B), A.dtype)
-
-
 def to_state(kernel: Kernel, anchors: Points) -> dict[str, Any]:
     """Return a kernel, and the points that new rows are measured against, as plain data."""
     scaler = kernel.scaler._asdict()

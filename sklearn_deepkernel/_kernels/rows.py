@@ -15,6 +15,7 @@ from .._utils.arrays import to_numpy, to_tensor
 # Beyond this share of non-zero entries, dense products are the quicker.
 _DENSEST = 0.1
 _SAMPLE_ROWS = 1024
+_KNOTS = 101
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,3 +98,24 @@ def group_means(rows: Rows, groups: Tensor) -> Rows:
         return SparseRows(weights @ rows.matrix)
     sums = rows.new_zeros((int(groups.max()) + 1, rows.shape[1]))
     return sums.index_add_(0, groups, rows * shares[:, None])
+
+
+def quantile_knots(sample: Rows) -> Tensor:
+    """Return each column's percentiles, with a row for each column."""
+    columns = as_dense(sample).T.sort().values
+    return columns[:, torch.linspace(0, len(sample) - 1, _KNOTS).round().long()].contiguous()
+
+
+def with_ranks(rows: Rows, knots: Tensor) -> Tensor:
+    """Return the columns beside their ranks among the knots. A tie gets the middle of its ranks."""
+    values = as_dense(rows).T.to(knots).contiguous()
+    below, through = (torch.searchsorted(knots, values, right=side) for side in (False, True))
+    upper = below.clamp(1, _KNOTS - 1)
+    low, high = knots.gather(1, upper - 1), knots.gather(1, upper)
+    between = upper - 1 + ((values - low) / (high - low)).nan_to_num_().clamp_(0, 1)
+    ranks = torch.where(through > below, (below + through - 1) / 2, between)
+    return torch.cat([values, ranks.to(values)]).T.contiguous()
+
+
+def as_dense(rows: Rows) -> Tensor:
+    return rows if isinstance(rows, Tensor) else to_tensor(rows.matrix.toarray())

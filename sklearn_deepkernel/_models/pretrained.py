@@ -32,17 +32,13 @@ def is_name(network: Any) -> bool:
     return isinstance(network, str | os.PathLike)
 
 
-def load_model(name: Any, search: _cache.Key) -> nn.Module:
+def load_model(name: Any, search: Any) -> nn.Module:
     """Return the model without its task's head. All fits of a search get the same object."""
-
-    def load() -> tuple[nn.Module, list[torch.Tensor]]:
-        model = _load_model(os.fspath(name))
-        return model, list(model.parameters())  # The cache measures what it keeps by its tensors.
-
-    return _cache.remember(_cache.subkey(search, "model", os.fspath(name)), load)[0]
+    path = os.fspath(name)
+    return _cache.hold(search, path, lambda: _load_model(path))
 
 
-def load_processor(name: Any, model: nn.Module, search: _cache.Key) -> Any:
+def load_processor(name: Any, model: nn.Module, search: Any) -> Any:
     """Return the step that makes the model's main input from raw rows."""
     kind = _PROCESSORS.get(str(model.main_input_name))
     if kind is None:
@@ -63,7 +59,7 @@ def load_processor(name: Any, model: nn.Module, search: _cache.Key) -> Any:
             )
         return processor
 
-    return _cache.remember(_cache.subkey(search, kind, os.fspath(name)), load)
+    return _cache.hold(search, (kind, os.fspath(name)), load)
 
 
 def tower_for(model: Any, X: Any, processor: Any) -> nn.Module:

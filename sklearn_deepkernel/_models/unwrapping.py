@@ -11,7 +11,6 @@ from skorch import NeuralNet
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .. import _cache
 from .._inputs.processors import is_raw, kind_of
 from .pretrained import is_name, load_model, load_processor, part_of_processor, tower_for
 
@@ -47,7 +46,7 @@ def takes_raw_rows(network: Any) -> bool:
     return is_name(end) or any(map(kind_of, [end, *transformers_of(steps)[:1]]))
 
 
-def unwrap(network: Any, X: Any = None, search: _cache.Key = None) -> tuple[list[Any], nn.Module]:
+def unwrap(network: Any, X: Any = None, search: Any = None) -> tuple[list[Any], nn.Module]:
     """Return a fixed network's fitted preprocessing steps and its bare module, uncopied.
 
     A name is loaded, once for each `search`. X says which tower of a model such as CLIP is meant.
@@ -74,7 +73,7 @@ def unwrap(network: Any, X: Any = None, search: _cache.Key = None) -> tuple[list
     return [part_of_processor(step, end) for step in transformers], _as_it_encodes(bare(end))
 
 
-def _load(name: Any, steps: list[Any], X: Any, search: _cache.Key) -> tuple[list[Any], nn.Module]:
+def _load(name: Any, steps: list[Any], X: Any, search: Any) -> tuple[list[Any], nn.Module]:
     own_processor = steps[-1] if steps and kind_of(steps[-1]) else None
     module = tower_for(load_model(name, search), X, own_processor)
     if own_processor is not None:

@@ -13,8 +13,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import cross_val_score
 from torch import nn
 
-from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
-from sklearn_deepkernel._analysis import layers
+from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA, _relevant_dimension
 from sklearn_deepkernel._utils.progress import progress
 
 
@@ -59,7 +58,7 @@ def test_new_rows_get_the_best_components_and_their_model(analysis, digits, digi
 
 def test_regression_predicts_as_least_squares_does():
     X, y = load_diabetes(return_X_y=True)
-    analysis = KernelRelevantDimension().fit(X[:300], y[:300])
+    analysis = KernelRelevantDimension(n_components=50).fit(X[:300], y[:300])
     expected = LinearRegression().fit(analysis.transform(X[:300]), y[:300])
     expected = expected.predict(analysis.transform(X[300:]))
     assert_allclose(analysis.predict(X[300:]), expected)
@@ -103,7 +102,7 @@ def test_progress_shows_on_a_terminal_but_not_in_logs_or_searches(digits, monkey
         shown.append((wrapped := progress(steps, *arguments)) is not steps)
         return wrapped
 
-    monkeypatch.setattr(layers, "progress", spy)
+    monkeypatch.setattr(_relevant_dimension, "progress", spy)
     X, y, analysis = digits[0][:200], digits[1][:200], KernelRelevantDimension(n_components=[2])
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     analysis.fit(X, y)

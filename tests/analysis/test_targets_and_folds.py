@@ -180,7 +180,10 @@ def test_a_dead_layer_is_at_the_baseline_and_leaves_the_others_alone():
     network = nn.Sequential(nn.Linear(4, 3), nn.ReLU())
     nn.init.constant_(network[0].bias, -100)
     analysis = analyse(X, y, network=network, layers=["input", "1"])
-    assert_allclose(analysis.cv_errors_[1], analysis.baseline_error_)
+    assert_allclose(analysis.errors_[1], analysis.baseline_error_)
+    assert_allclose(
+        analysis.cv_errors_[1], analysis.baseline_error_, atol=0.005
+    )  # Iris has a copy.
     assert_array_equal(analysis.beats_baseline_, [True, False])
     assert analysis.relevant_dimensions_[1] == 0
     assert_allclose(analysis.cv_errors_[0], analyse(X, y).cv_errors_[0], atol=0.005)

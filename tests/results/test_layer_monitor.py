@@ -80,7 +80,7 @@ def test_by_default_a_rare_class_counts_as_much_as_the_others():
         KernelRelevantDimension(net, layers=["hidden"], class_weight=weight).fit(X[VALID], rare)
         for weight in ("balanced", None)
     )
-    assert net.history[-1, "kernel_error"] == pytest.approx(balanced.cv_errors_.min())
+    assert net.history[-1, "kernel_error"] == pytest.approx(balanced.errors_.min())
     assert net.history[-1, "kernel_error"] != pytest.approx(plain.cv_errors_.min())
 
 

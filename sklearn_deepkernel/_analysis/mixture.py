@@ -1,0 +1,181 @@
+"""A predictor's model: the best layers' kernels mixed, with figures that allow for its choices."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.rows import as_rows
+from .._utils.arrays import to_tensor
+from .._utils.progress import progress
+from .folds import deal
+from .layer_kernels import (
+    KernelChoice,
+    LayerKernels,
+    Term,
+    kernel_matrix,
+    model_outputs,
+    model_state,
+)
+from .ridge import ExactRidge
+from .validation import Judgement, Validation
+from .whole_kernel import EXACT_ROWS, Search, Trial, WholeKernelParams
+
+_CANDIDATE_LAYERS = 8
+_MOST_TERMS = 6
+
+
+class Mixture(NamedTuple):
+    """A fitted model, and what was found on the way to it."""
+
+    state: dict[str, Any]
+    judgements: dict[str, Judgement]
+    """Each layer's own."""
+    choices: dict[str, KernelChoice]
+    weights: dict[str, float]
+    """Each mixed layer's share of the kernel."""
+    penalty: float
+    solver: str
+    outputs: Tensor
+    """Held out, in the order of `Validation.tested`."""
+    tried: list[Judgement]
+
+
+def fit_mixture(
+    activations: Mapping[str, Any],
+    device: torch.device,
+    validation: Validation,
+    params: WholeKernelParams,
+    verbose: bool | str = False,
+) -> Mixture:
+    """Tune each layer's kernel, add up those that lower the loss, and fit that sum to all rows."""
+    search = Search(validation, params)
+    terms, trials = {}, {}
+    judgements: dict[str, Judgement] = {}
+    for name in progress(activations, len(activations), "Judging layers", verbose):
+        layer = LayerKernels(activations[name], device)
+        choice, trials[name] = search.tune(layer)
+        terms[name] = Term(layer, choice)
+        whole = search.on_all_rows([terms[name]], trials[name])._replace(basis=None)
+        layer.forget()
+        if all(whole.judgement.loss < other.loss for other in judgements.values()):
+            weights, final = {name: 1.0}, whole
+        judgements[name] = whole.judgement
+
+    ranked = sorted(judgements, key=lambda name: judgements[name].loss)[:_CANDIDATE_LAYERS]
+    shares, trial = _mix(search, {name: terms[name] for name in ranked}, trials[ranked[0]])
+    if len(shares) > 1:
+        whole = search.on_all_rows([terms[n]._replace(weight=w) for n, w in shares.items()], trial)
+        if whole.judgement.loss < final.judgement.loss:
+            weights, final = {name: shares[name] for name in terms if name in shares}, whole
+
+    mixed = {name: terms[name]._replace(weight=weight) for name, weight in weights.items()}
+    return Mixture(
+        model_state(mixed, *final.model),
+        judgements,
+        {name: term.choice for name, term in terms.items()},
+        weights,
+        final.penalty,
+        "exact" if final.clusters is None else "nystrom",
+        final.model[-1](final.fit.scores),
+        search.tried,
+    )
+
+
+def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str, float], Trial]:
+    """Go twice through the layers, best first, and add each one's kernel if the loss falls.
+
+    Return the layers' shares, and the trial of their sum on the sample.
+    """
+    names, (rows, validation) = list(terms), search.sample
+    if len(names) == 1:
+        return {names[0]: 1.0}, best
+    matrices = {}
+    for name, term in terms.items():
+        matrices[name] = kernel_matrix([term], rows).to(terms[names[0]].layer.device)
+        term.layer.forget()
+    counts, K = Counter(names[:1]), matrices[names[0]]
+    for name in names[1:] + names:
+        if counts.total() < _MOST_TERMS and counts.keys() != {name}:
+            mixed = K.lerp(matrices[name].to(K), 1 / (counts.total() + 1))
+            if (trial := search.on_sample(mixed, best.relative_penalty)).loss < 0.999 * best.loss:
+                counts[name], K, best = counts[name] + 1, mixed, trial
+    if len(counts) > 1:
+        best = search.best_penalty(ExactRidge(K, validation), validation, best.relative_penalty)
+    return {name: count / counts.total() for name, count in counts.items()}, best
+
+
+class HeldOutAnswers(NamedTuple):
+    """A final model's held-out outputs and error, which its choices do not flatter."""
+
+    outputs: Tensor
+    validation: Validation
+    """What was held out for them."""
+    error: float
+    standard_error: float
+
+
+def held_out_answers(
+    mixture: Mixture,
+    activations: Mapping[str, Any],
+    device: torch.device,
+    validation: Validation,
+    params: WholeKernelParams,
+) -> HeldOutAnswers:
+    """Correct the winner's error by a bootstrap or, if its signal is in doubt, by real folds.
+
+    Held-out answers depend on each other's labels, and on noise a bootstrap then corrects too
+    little. There all choices are made again within each fold.
+    """
+    outputs, observations = mixture.outputs, validation.observations
+    final = validation.judge(outputs)
+    if observations.beats(final.losses, validation.baseline.losses, len(mixture.tried)):
+        rivals = [final, *(one for one in mixture.tried if one.loss >= final.loss)]
+        errors, losses = (np.stack(values) for values in list(zip(*rivals, strict=True))[1:3])
+        error = observations.error_of_choosing(errors, losses, params.seed)
+        _, standard_error = validation.error_and_standard_error(final.errors)
+        return HeldOutAnswers(outputs, validation, error, float(standard_error))
+
+    if final.loss < validation.baseline.loss * (1 - 1e-6) and observations.n_clusters >= 4:
+        validation = _outer_folds(validation, params.seed)
+        outputs = _nested_outputs(activations, device, validation, params)
+    if validation.judge(outputs).loss >= validation.baseline.loss:
+        # Held out, noise is worse than chance: the other rows lack the row's own class.
+        outputs = to_tensor(validation.task.constant_output).expand(len(validation.tested), -1)
+    figures = validation.error_and_standard_error(validation.judge(outputs).errors)
+    return HeldOutAnswers(outputs, validation, *map(float, figures))
+
+
+def _outer_folds(validation: Validation, seed: int) -> Validation:
+    """Return a few folds that keep together all that the validation does."""
+    parts = validation.parts
+    if parts is None:
+        return validation
+    n_folds = min(5 if len(parts) <= EXACT_ROWS else 2, int(parts.max()) + 1)
+    folds = deal(n_folds, parts, validation.strata, np.random.default_rng(seed))
+    return Validation(validation.task, validation.clusters, folds)
+
+
+def _nested_outputs(
+    activations: Mapping[str, Any],
+    device: torch.device,
+    outer: Validation,
+    params: WholeKernelParams,
+) -> Tensor:
+    layers, answers = {name: as_rows(rows) for name, rows in activations.items()}, []
+    for train, test in outer.folds or ():
+        seen, new = (
+            {n: rows[to_tensor(side)] for n, rows in layers.items()} for side in (train, test)
+        )
+        inner = Validation(outer.task, outer.clusters).take(train)
+        if inner.observations.n_clusters < 2:
+            answers.append(np.tile(inner.task.constant_output, (len(test), 1)))
+        else:
+            answers.append(model_outputs(fit_mixture(seen, device, inner, params).state, new))
+    outputs = np.concatenate(answers)
+    if outer.parts is not None:  # Answers then go by row, and not by fold.
+        outputs = outputs[np.concatenate([test for _, test in outer.folds or ()]).argsort()]
+    return to_tensor(outputs)

@@ -1,0 +1,207 @@
+"""Kernel ridge regression with an unpenalised intercept, and its exact held-out scores."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kpca.nystrom_basis import NystromBasis
+from .._utils import memory
+from .._utils.arrays import to_tensor
+from .._utils.products import inner, product
+from .validation import Validation
+
+# Below this penalty, float32 factors would lose the third digit of a held-out score.
+_FLOAT32_PENALTY = 2e-3
+_LEAF_ROWS = 256
+
+
+class RidgeFit(NamedTuple):
+    """The model of all rows, k(x, anchors) · coefficientsᵀ + intercept, and held-out scores."""
+
+    coefficients: Tensor
+    intercept: Tensor
+    scores: Tensor
+    """In the order of `Validation.tested`."""
+
+
+class Ridge(Protocol):
+    """Kernel ridge regression of one kernel on one task."""
+
+    variance: float
+    """The mean of the centred kernel's diagonal, which is the scale of a penalty."""
+
+    def fit(self, penalty: float) -> RidgeFit | None:
+        """Solve at this penalty, or return None if it is lost in the kernel's rounding."""
+
+
+class ExactRidge:
+    """Solves with the whole kernel matrix.
+
+    With A = (K + λW⁻¹)⁻¹, let G = A - A11ᵀA / 1ᵀA1 and α = GY. The rows g, held out together,
+    then have the residuals (G_gg)⁻¹ α_g.
+    """
+
+    def __init__(self, K: Tensor, validation: Validation) -> None:
+        self._K, self._validation = K, validation
+        self._Y, self._weights = _targets_and_weights(validation, K.device)
+        self.variance = float(K.diagonal().double().mean() - K.mean(dim=1).double().mean())
+        self._noise = 4 * len(K) ** 0.5 * torch.finfo(K.dtype).eps
+
+    def fit(self, penalty: float) -> RidgeFit | None:
+        if penalty < max(self._noise, 1e-10):
+            return None
+        careful = penalty < _FLOAT32_PENALTY * float(self._weights.max())
+        dtype = torch.float64 if careful else self._K.dtype
+        try:
+            return self._fit(penalty, dtype)
+        except torch.linalg.LinAlgError:
+            return None
+
+    def _fit(self, penalty: float, dtype: torch.dtype) -> RidgeFit:
+        validation, K, Y = self._validation, self._K, self._Y.to(dtype)
+        R, a, alpha, intercept = self._solve(slice(None), penalty, dtype)
+
+        def leave_out(rows: Tensor) -> Tensor:
+            if rows.shape[1] == 1:
+                G = torch.linalg.vector_norm(R, dim=1).square_()[rows, None]
+            else:
+                G = product(R[rows], R[rows].mT)
+            return _solve_blocks(G - a[rows, None] * a[rows][:, None] / a.sum(), alpha[rows])
+
+        def refit(train: Tensor, test: Tensor) -> Tensor:
+            _, _, alpha, intercept = self._solve(train, penalty, dtype)
+            return inner(K[test[:, None], train].to(dtype), alpha.T, intercept)
+
+        scores = _held_out_scores(validation, Y, leave_out, refit, len(K))
+        return RidgeFit(alpha.T.to(K.dtype).contiguous(), intercept.to(K.dtype), scores.to(K.dtype))
+
+    def _solve(
+        self, rows: slice | Tensor, penalty: float, dtype: torch.dtype
+    ) -> tuple[Tensor, ...]:
+        """Return a root R of A = RRᵀ, then A1, α and the intercept."""
+        matrix, Y = self._K[rows][:, rows].to(dtype, copy=True), self._Y[rows].to(dtype)
+        matrix.diagonal().add_(penalty / self._weights[rows])
+        R = _inverse_root_(matrix)
+        solved = inner(R, product(torch.cat([Y, Y.new_ones(len(Y), 1)], dim=1).T, R))
+        a = solved[:, -1]
+        intercept = solved[:, :-1].sum(dim=0) / a.sum()
+        return R, a, solved[:, :-1] - a.outer(intercept), intercept
+
+
+def _inverse_root_(matrix: Tensor) -> Tensor:
+    """Overwrite a positive definite matrix with the upper triangular R whose RRᵀ is its inverse.
+
+    Working by halves puts nearly all the arithmetic in products. That is twice as fast as
+    torch's `cholesky` and `cholesky_inverse` together, on 1,200 to 4,000 rows.
+    """
+    n = len(matrix)
+    if n <= _LEAF_ROWS:
+        identity = torch.eye(n, dtype=matrix.dtype, device=matrix.device)
+        factor = torch.linalg.cholesky(matrix, upper=True)
+        return matrix.copy_(torch.linalg.solve_triangular(factor, identity, upper=True))
+    head, tail = slice(n // 2), slice(n // 2, n)
+    R = _inverse_root_(matrix[head, head])
+    L = inner(matrix[tail, head], R.T)
+    S = _inverse_root_(matrix[tail, tail].sub_(inner(L, L)))
+    torch.neg(inner(inner(R, L), S.T), out=matrix[head, tail])
+    matrix[tail, head] = 0
+    return matrix
+
+
+class NystromRidge:
+    """Solves with Nyström's features, in time linear in the rows.
+
+    On orthonormal components U with eigenvalues s, the hat matrix is H = U diag(s / (s + λ)) UᵀW.
+    The rows g, held out together, have (I - H_gg)⁻¹ times their ordinary residuals.
+    """
+
+    def __init__(self, basis: NystromBasis, validation: Validation) -> None:
+        self.basis, self._validation = basis, validation
+        Y, weights = _targets_and_weights(validation, basis.values.device)
+        self._Y, self._weights = Y.to(basis.vectors.dtype), weights.to(basis.vectors.dtype)
+        self._loadings = self._moments(torch.arange(len(Y)), gram=False)[0]
+        self.variance = basis.variance
+
+    def fit(self, penalty: float) -> RidgeFit | None:
+        basis, Y, weights = self.basis, self._Y, self._weights
+        if penalty < basis.noise:
+            return None
+        shrinkage = torch.cat([Y.new_zeros(1), penalty / basis.values])  # None for the intercept.
+        beta = self._loadings / (1 + shrinkage[:, None])
+
+        def leave_out(rows: Tensor) -> Tensor:
+            if rows.shape[1] > len(beta):  # To refit is then the smaller system.
+                return torch.stack([Y[part] - without(part, part) for part in rows])
+            U = self._components(rows.flatten())
+            residuals = Y[rows] - inner(U, beta.T.to(U)).unflatten(0, rows.shape)
+            U = U.mul_((1 + shrinkage).rsqrt()).unflatten(0, rows.shape)
+            H = U.square_().sum(2, keepdim=True) if rows.shape[1] == 1 else product(U, U.mT)
+            identity = torch.eye(rows.shape[1], device=H.device)
+            return _solve_blocks(identity - H * weights[rows][:, None], residuals)
+
+        def without(excluded: Tensor, test: Tensor) -> Tensor:
+            loadings, gram = self._moments(excluded, gram=True)
+            beta = torch.linalg.solve((1 + shrinkage).diag() - gram, self._loadings - loadings)
+            return torch.cat([inner(U, beta.T.to(U)) for _, U in self._blocks(test)])
+
+        def refit(train: Tensor, test: Tensor) -> Tensor:
+            return without((train.bincount(minlength=len(Y)) == 0).nonzero()[:, 0], test)
+
+        scores = _held_out_scores(self._validation, Y, leave_out, refit, len(beta))
+        coefficients, offset = basis.dual(beta[1:])
+        intercept = beta[0] / len(Y) ** 0.5 + offset
+        return RidgeFit(coefficients.to(Y.dtype).contiguous(), intercept.to(Y.dtype), scores)
+
+    def _components(self, rows: Tensor) -> Tensor:
+        """Return a copy of some rows of U, led by the constant component."""
+        vectors = self.basis.vectors
+        U = vectors[rows.to(vectors.device)].to(self._Y.device)
+        return torch.nn.functional.pad(U, (1, 0), value=len(vectors) ** -0.5)
+
+    def _blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for part in rows.split(memory.block_rows(8 * len(self.basis.values) + 8)):
+            yield part, self._components(part)
+
+    def _moments(self, rows: Tensor, *, gram: bool) -> tuple[Tensor, Tensor]:
+        """Return UᵀWY over some rows, and UᵀWU if it is asked for."""
+        size = len(self.basis.values) + 1
+        sums = self._Y.new_zeros((size, self._Y.shape[1] + size * gram), dtype=torch.float64)
+        for part, U in self._blocks(rows):
+            right = torch.cat([self._Y[part], U[:, : size * gram]], dim=1)
+            sums += product(U.T, right.mul_(self._weights[part, None]))
+        return sums[:, : self._Y.shape[1]], sums[:, self._Y.shape[1] :]
+
+
+def _targets_and_weights(validation: Validation, device: torch.device) -> tuple[Tensor, Tensor]:
+    task = validation.task
+    return task.ridge_targets().to(device), to_tensor(ridge_weights(validation), device)
+
+
+def ridge_weights(validation: Validation) -> np.ndarray:
+    """Return the rows' weights with a mean of one, so that a penalty means the same under any."""
+    return validation.task.weights / validation.task.weights.mean()
+
+
+def _solve_blocks(matrices: Tensor, right: Tensor) -> Tensor:
+    return right / matrices if matrices.shape[1] == 1 else torch.linalg.solve(matrices, right)
+
+
+def _held_out_scores(
+    validation: Validation,
+    Y: Tensor,
+    leave_out: Callable[[Tensor], Tensor],
+    refit: Callable[[Tensor, Tensor], Tensor],
+    width: int,
+) -> Tensor:
+    """Hold out parts of one size at a time through `leave_out`, or else refit for each fold."""
+    if validation.parts is None:
+        folds = ((to_tensor(side, Y.device) for side in fold) for fold in validation.folds or ())
+        return torch.cat([refit(*fold) for fold in folds])
+    scores = Y.clone()
+    for parts in validation.parts_by_size:
+        for rows in to_tensor(parts, Y.device).split(memory.block_rows(4 * width * parts.shape[1])):
+            scores[rows] -= leave_out(rows)
+    return scores

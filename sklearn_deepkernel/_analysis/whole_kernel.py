@@ -1,0 +1,205 @@
+"""A layer's error with every component: kernel ridge regression, tuned on its held-out loss."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.kernels import KERNELS
+from .._kpca.landmarks import Clusters
+from .._kpca.nystrom_basis import NystromBasis
+from .._utils import memory
+from .calibration import Link
+from .layer_kernels import KernelChoice, LayerKernels, Term, kernel_matrix, nystrom_basis
+from .ridge import ExactRidge, NystromRidge, Ridge, RidgeFit, ridge_weights
+from .validation import Judgement, Validation
+
+EXACT_ROWS = 4096
+_SEARCHED_ROWS = 2048
+# Ranks help on tables, whose columns are few and each of its own kind.
+_WIDEST_RANKED = 128
+# Where a search starts: the width over the median distance, and the penalty over the variance.
+_STARTS = {"rbf": (0.75, 0.12), "laplace": (2.0, 0.03), "linear": (math.inf, 2.0)}
+_WIDTH_STEP, _PENALTY_STEP = 1.6, 4.0
+_WIDTH_STEPS, _PENALTY_STEPS = range(-8, 7), range(-14, 9)
+# A step must lower the loss by this share, or noise would be searched to the grid's ends.
+_WORTHWHILE = 1e-3
+
+
+class WholeKernelParams(NamedTuple):
+    """What the search may try, and how it solves."""
+
+    kernels: Sequence[str]
+    scalings: Sequence[str]
+    sigmas: Sequence[float] | None = None
+    """None searches about a quantile of the distances."""
+    quantile: float = 0.5
+    solver: str = "auto"
+    seed: int = 0
+
+    def is_exact(self, n: int) -> bool:
+        return self.solver == "exact" or (self.solver == "auto" and n <= EXACT_ROWS)
+
+    def require_memory(self, validation: Validation) -> None:
+        """Refuse a job that cannot fit, whatever the layers are."""
+        n, n_outputs = len(validation.clusters), validation.task.n_outputs
+        matrices = 5 * n * n if self.is_exact(n) else 14 * landmark_count(n) ** 2
+        memory.require(
+            4 * (matrices + 10 * n * n_outputs),
+            f"The whole kernel of {n:,} rows with {n_outputs:,} outputs",
+            "Leave solver='auto'." if self.solver == "exact" else "Fit on a sample of the rows.",
+        )
+
+
+def landmark_count(n: int) -> int:
+    """Return as many landmarks as keep float32 features within 1 GiB, from 1,024 to 3,072."""
+    return min(n, max(1024, min(3072, 2**28 // n)))
+
+
+class Trial(NamedTuple):
+    """A ridge model, and how it did."""
+
+    judgement: Judgement
+    penalty: float
+    relative_penalty: float
+    """The penalty over the kernel's variance, which carries over to other kernels and rows."""
+    fit: RidgeFit | None
+
+    @property
+    def loss(self) -> float:
+        return math.inf if self.fit is None else self.judgement.loss
+
+
+class WholeKernel(NamedTuple):
+    """The model of all rows that a search ends with."""
+
+    judgement: Judgement
+    penalty: float
+    fit: RidgeFit
+    clusters: Clusters | None
+    """Those of Nyström's landmarks; None if the solver was exact."""
+    basis: NystromBasis | None
+
+    @property
+    def model(self) -> tuple[Clusters | None, Tensor, Tensor, Link]:
+        """What `model_state` needs besides the kernels."""
+        assert self.judgement.link is not None
+        return self.clusters, self.fit.coefficients, self.fit.intercept, self.judgement.link
+
+
+@dataclass
+class Search:
+    """Tunes kernels on a sample of the rows, and then fits them to all."""
+
+    validation: Validation
+    params: WholeKernelParams
+    tried: list[Judgement] = field(default_factory=list)
+    """Every candidate that was judged on all rows, and so could flatter the winner."""
+
+    @cached_property
+    def sample(self) -> tuple[Tensor | slice, Validation]:
+        n = len(self.validation.clusters)
+        if n <= _SEARCHED_ROWS:
+            return slice(None), self.validation
+        rng = np.random.default_rng(self.params.seed)
+        rows = np.sort(rng.choice(n, _SEARCHED_ROWS, replace=False))
+        return torch.from_numpy(rows), self.validation.take(rows)
+
+    def tune(self, layer: LayerKernels) -> tuple[KernelChoice, Trial]:
+        """Choose the scaling, then each kernel's width and penalty, and then the kernel."""
+        params, quantile = self.params, self.params.quantile
+        can_rank = isinstance(layer.rows, Tensor) and layer.rows.shape[1] <= _WIDEST_RANKED
+        scalings = [scaling for scaling in params.scalings if scaling != "ranks" or can_rank]
+        distance = cache(lambda scaling: layer.distance_quantile(scaling, quantile))
+
+        def choice_at(kernel: str, scaling: str, step: int) -> KernelChoice:
+            if not KERNELS[kernel].has_width:
+                return KernelChoice(kernel, scaling, math.inf)
+            if params.sigmas is not None:
+                return KernelChoice(kernel, scaling, params.sigmas[step])
+            width = _STARTS[kernel][0] * _WIDTH_STEP**step
+            return KernelChoice(kernel, scaling, distance(scaling) * width)
+
+        @cache
+        def trial(choice: KernelChoice, step: int) -> Trial:
+            K = layer.matrix(choice, self.sample[0])
+            return self.on_sample(K, _STARTS[choice.kernel][1] * _PENALTY_STEP**step)
+
+        def tuned(kernel: str) -> tuple[KernelChoice, Trial]:
+            starts = [(s, w) for s in scalings for w in range(len(params.sigmas or [0]))]
+            scaling, width = min(starts, key=lambda at: trial(choice_at(kernel, *at), 0).loss)
+            widths = _WIDTH_STEPS if params.sigmas is None else range(len(params.sigmas))
+            width, step = _descend(
+                lambda w, p: trial(choice_at(kernel, scaling, w), p).loss,
+                (width, 0),
+                (widths, _PENALTY_STEPS),
+            )
+            choice = choice_at(kernel, scaling, width)
+            return choice, trial(choice, step)
+
+        return min(map(tuned, params.kernels), key=lambda found: found[1].loss)
+
+    def on_sample(self, K: Tensor, relative_penalty: float) -> Trial:
+        """Judge a kernel matrix of the sampled rows."""
+        return self._try(ExactRidge(K, self.sample[1]), self.sample[1], relative_penalty)
+
+    def on_all_rows(self, terms: Sequence[Term], start: Trial) -> WholeKernel:
+        """Fit a sum of kernels that was tuned on the sample, and tune its penalty again."""
+        validation, n = self.validation, len(self.validation.clusters)
+        basis, clusters, best = None, None, start
+        if not (self.sample[1] is validation and self.params.is_exact(n)):
+            if self.params.is_exact(n):
+                ridge: Ridge = ExactRidge(kernel_matrix(terms), validation)
+            else:
+                weights, seed = ridge_weights(validation), self.params.seed
+                basis, clusters = nystrom_basis(terms, landmark_count(n), weights, seed)
+                ridge = NystromRidge(basis, validation)
+            best = self.best_penalty(ridge, validation, start.relative_penalty)
+        if best.fit is None:
+            raise ValueError(
+                "The kernel is lost in rounding, as a few rows are far larger than the rest. "
+                "Drop those rows, or use kernel='rbf' or dtype='float64'."
+            )
+        judgement = validation.judge_scores(best.fit.scores, thorough=True)
+        self.tried.append(judgement)
+        return WholeKernel(judgement, best.penalty, best.fit, clusters, basis)
+
+    def best_penalty(self, ridge: Ridge, validation: Validation, start: float) -> Trial:
+        """Step from a relative penalty for as long as the loss falls."""
+        trial = cache(lambda step: self._try(ridge, validation, start * _PENALTY_STEP**step))
+        solvable = next((step for step in range(20) if trial(step).fit is not None), 0)
+        (step,) = _descend(lambda step: trial(step).loss, (solvable,), (range(-8, solvable + 9),))
+        return trial(step)
+
+    def _try(self, ridge: Ridge, validation: Validation, relative_penalty: float) -> Trial:
+        # A layer that is the same for all rows has no variance, and any penalty will do.
+        penalty = relative_penalty * (ridge.variance if ridge.variance > 1e-6 else 1)
+        fit = ridge.fit(penalty)
+        if fit is None or not fit.scores.isfinite().all():
+            return Trial(validation.baseline, penalty, relative_penalty, None)
+        judgement = validation.judge_scores(fit.scores)
+        if validation is self.validation:
+            self.tried.append(judgement)
+        return Trial(judgement, penalty, relative_penalty, fit)
+
+
+def _descend(
+    loss: Callable[..., float], start: tuple[int, ...], ranges: tuple[range, ...]
+) -> tuple[int, ...]:
+    """Walk a grid along one axis after another, from the last, until no step lowers the loss."""
+    point, settled = start, None
+    while point != settled:
+        settled = point
+        for axis in reversed(range(len(point))):
+            for direction in (-1, 1):
+                while point[axis] + direction in ranges[axis]:
+                    step = (*point[:axis], point[axis] + direction, *point[axis + 1 :])
+                    if not loss(*step) < (1 - _WORTHWHILE) * loss(*point):
+                        break
+                    point = step
+    return point
