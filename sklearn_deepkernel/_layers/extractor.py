@@ -1,6 +1,5 @@
 """The one way in which estimators, callbacks and functions read a network's layers."""
 
-import collections
 import copy
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,11 +14,11 @@ from torch import Tensor, nn
 
 from .. import _cache
 from .._inputs.sources import Source, count_rows, join_labels, take_rows
-from .._inputs.tables import Batch, Labels, Table
-from .._models.copies import Replicas, eval_copy, replica, weights_of
+from .._inputs.tables import Labels, Table
+from .._models.copies import Replicas, eval_copy, place_for_copy, replica
 from .._models.feeding import device_of
 from .._models.steps import first_source, later_source
-from .._models.templates import DryRun, at_hand, check_template, train
+from .._models.templates import at_hand, check_template, train
 from .._models.unwrapping import unwrap
 from .._utils import memory
 from .._utils.arrays import to_numpy
@@ -28,13 +27,11 @@ from .._utils.output import stack_blocks
 from .matrices import matrices_at_hand, plan_without_network
 from .names import as_requests, is_glob
 from .passes import Pass
-from .plans import Plan, Request, Survey, find_sites, plan_layers
+from .plans import Plan, Request, Survey, dry_run, plan_layers
 from .pooling import check_pooling, describe
-from .probe import ShapeProbe
 from .reader import Reader
 from .storage import Block
-from .tokens import Tokens, token_form, typed
-from .tracing import OUTPUT
+from .tokens import Tokens, token_form_of, typed
 
 
 class Reading(NamedTuple):
@@ -204,7 +201,7 @@ class LayerExtractor:
         self._keep_network(X, y, training_rows, groups, requests)
         X, y = take_rows(X, rows), take_rows(y, rows)
         source, self.roles = first_source(X, y, self.module, self.transformers, any_order=any_order)
-        tokens = _token_form(source, y) if self.token_targets else ""
+        tokens = token_form_of(source, y) if self.token_targets else ""
         # The padding of raw text is the tokenizer's, and no part of what the user gave.
         request = Request(requests, self.pooling, dtype, tokens, always_strip="text" in self.roles)
         self.plan = self._plan(source, request)
@@ -252,14 +249,14 @@ class LayerExtractor:
                 X,
                 y,
                 training_rows,
-                partial(_dry_run, layers),
+                partial(dry_run, layers),
                 self.random_state,
                 groups,
             )
         else:
             transformers, module = unwrap(self.network, X, self.search if self.cache else None)
             self.transformers = copy.deepcopy(transformers)
-        self.module = eval_copy(module, device or _place_for_copy(module))
+        self.module = eval_copy(module, device or place_for_copy(module))
         self.search = _cache.search_key(self.search, module, self.pooling)
 
     def _open(self, X: Any, *, any_order: bool) -> Source:
@@ -323,42 +320,10 @@ class LayerExtractor:
 
 
 def check_one_layer(layer: Any) -> None:
-    """Refuse a request that may stand for several layers."""
-    (request, *_) = as_requests(layer, "layer")
-    if not np.isscalar(layer) or layer == "auto" or is_glob(request):
+    """Refuse a request for several layers. Only the network can tell a glob from a name."""
+    as_requests(layer, "layer")
+    if not np.isscalar(layer) or layer == "auto":
         raise ValueError(f"layer must be one layer's name or index; got {layer!r}.")
-
-
-def _token_form(source: Source, y: Any) -> str:
-    """Tell whether y, or else what X carries, has a target for each token, and in which form."""
-    if y is not None:
-        return token_form(y)
-    first = next(source.peek())
-    ids, labels = first.columns.get("input_ids", ()), first.labels
-    # The first sentences may have no padding, and so no -100.
-    along = labels is not None and labels.dtype.kind == "i" and np.shape(ids) == labels.shape
-    return token_form(labels) or "matrix" * along
-
-
-def _place_for_copy(module: nn.Module) -> torch.device | None:
-    """Return the CPU if the copy cannot be where the network is; otherwise None."""
-    sizes = collections.Counter[torch.device]()
-    for tensor in weights_of(module):
-        sizes[tensor.device] += tensor.numel() * tensor.itemsize
-    if full := [d for d in sizes if d.type == "cuda" and sizes[d] > memory.available(d)]:
-        warnings.warn(
-            f"{full[0]} has no room for a copy of the network, so it is read on the CPU. Keep "
-            "your network on the CPU and name the GPU as device, to have one copy there.",
-            stacklevel=2,
-        )
-    return memory.CPU if full or device_of(module).type == "mps" else None  # MPS has no float64.
-
-
-def _dry_run(layers: list[str | int], untrained: nn.Module, sample: Batch) -> DryRun:
-    probe = ShapeProbe(untrained, sample)
-    probe.require_full_pass()
-    find_sites(probe, layers)  # A misspelt layer is refused before the training.
-    return DryRun(probe.feeder, probe.row_shape(OUTPUT) if probe.row_axis(OUTPUT) else None)
 
 
 def _check_not_shuffled(y: Any, carried: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """Checking that a row's activations are its own, whatever else is in its batch."""
 
-import torch
+import math
+
 from torch import Tensor
 
 from .._inputs.tables import Batch
@@ -8,10 +9,12 @@ from .probe import THREE_ROWS, RowAxis, ShapeProbe, rows_first
 from .tracing import Site
 
 
-def agree(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    """Tell whether two results differ by no more than this share of their size."""
+def distance(a: Tensor, b: Tensor) -> float:
+    """Return the share of its size by which one result differs from another."""
+    if a.shape != b.shape:
+        return math.inf
     a, b = a.float(), b.float()
-    return a.shape == b.shape and not (a - b).norm() > tolerance * b.norm() + 1e-6
+    return (((a - b).norm() - 1e-6) / b.norm().clamp(min=1e-30)).nan_to_num(0).item()
 
 
 class RowCheck:
@@ -31,16 +34,23 @@ class RowCheck:
         if missing := [n for n in sites if any(n not in one for one in (two, three, *twice))]:
             raise ValueError(f"The network does not reach layer {missing[0]!r} on every batch.")
         reseeded = self._values([0, 1], seed=1) if probe.generators else two
-        self.random = [name for name in sites if not agree(reseeded[name], two[name], 1e-6)]
+        self.random = [name for name in sites if distance(reseeded[name], two[name]) > 1e-6]
         self.axes = {name: self._row_axis(name, two[name], three[name]) for name in sites}
+        one, self.takes_one_row = self._values([0]), True
         for name, axis in self.axes.items():
+            noise = math.inf
+            if name in one and one[name].ndim == two[name].ndim:
+                first = rows_first(twice[0][name], axis, 2)[:1]
+                noise = distance(rows_first(one[name], axis, 1), first)
+            if noise == math.inf or (noise > probe.rounding and name not in self.random):
+                self.takes_one_row, noise = False, 0
+            # Batches of one size round alike, unless the network routes rows, as to experts.
+            tolerance = max(probe.same_size_rounding, min(3 * noise, probe.rounding))
             # A statistic such as the batch's maximum shows only when a row has other company.
             for row, alone in enumerate(twice):
                 a, b = (rows_first(found[name], axis, 2)[row] for found in (alone, two))
-                if a.shape == b.shape and not agree(a, b, probe.same_size_rounding):
+                if tolerance < distance(a, b) < math.inf:
                     raise _mixes_rows(name)
-        one = self._values([0])
-        self.takes_one_row = all(self._is_half(one.get(n), twice[0][n], n) for n in sites)
 
     def _values(self, rows: list[int], seed: int = 0) -> dict[str, Tensor]:
         batch: Batch = {name: tensor[rows] for name, tensor in self._probe.sample.items()}
@@ -55,11 +65,8 @@ class RowCheck:
         matching = [
             option
             for option in ([where, RowAxis(where.axis, "inner")] if where.merged else [where])
-            if agree(
-                rows_first(two, option, 2)[THREE_ROWS],
-                rows_first(three, option, 3),
-                self._probe.rounding,
-            )
+            if distance(rows_first(two, option, 2)[THREE_ROWS], rows_first(three, option, 3))
+            <= self._probe.rounding
         ]
         if not matching:
             raise _mixes_rows(name)
@@ -69,12 +76,6 @@ class RowCheck:
                 "be told from the values. Choose a layer before or after it."
             )
         return matching[0]
-
-    def _is_half(self, one: Tensor | None, twice: Tensor, name: str) -> bool:
-        if one is None or one.ndim != twice.ndim:
-            return False
-        a, b = rows_first(one, self.axes[name], 1), rows_first(twice, self.axes[name], 2)[:1]
-        return agree(a, b, torch.inf if name in self.random else self._probe.rounding)
 
 
 def _mixes_rows(name: str) -> ValueError:

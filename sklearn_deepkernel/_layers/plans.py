@@ -11,6 +11,7 @@ from .._inputs.chunks import shapes
 from .._inputs.tables import ITEMS, Batch, Table
 from .._models.feeding import Casts, features_of
 from .._models.linear import speed_up_linear_layers
+from .._models.templates import DryRun
 from .axes import Axes, find_axes
 from .independence import RowCheck
 from .names import resolve
@@ -20,7 +21,7 @@ from .padding.positions import Padding, padded_length
 from .pooling import Pooling, choose_pooling
 from .probe import ShapeProbe, without_words
 from .stages import natural_stages
-from .tracing import INPUT, Site
+from .tracing import INPUT, OUTPUT, Site
 
 # How far X is searched for signs of padding, and for rows of another shape.
 _SURVEY_ROWS = 256
@@ -252,3 +253,11 @@ def token_layers(
     if not kept:
         raise ValueError("y has a label for each token, but no layer has a vector for each token.")
     return kept
+
+
+def dry_run(layers: list[str | int], untrained: nn.Module, sample: Batch) -> DryRun:
+    """Try a template's module before it is trained."""
+    probe = ShapeProbe(untrained, sample)
+    probe.require_full_pass()
+    find_sites(probe, layers)  # A misspelt layer is refused before the training.
+    return DryRun(probe.feeder, probe.row_shape(OUTPUT) if probe.row_axis(OUTPUT) else None)

@@ -195,7 +195,7 @@ class Reader:
             return None
         if not names and layer["follows"] is not None:
             index, align, stride = layer["follows"]
-            real = real_positions(batch, paddings[index]).cpu()
+            real = real_positions(batch, paddings[index])
             if real.all() and (align == "end" or size == real.shape[1]):
                 return None
             if align == "start":
@@ -219,7 +219,7 @@ class Reader:
 
 def marked_tokens(batch: Batch, plan: Plan) -> Tensor:
     """Mark the tokens that are rows: one for each word if X has words, else all real ones."""
-    return (batch[WORDS] if WORDS in batch else real_positions(batch, plan["paddings"][0])).cpu()
+    return batch[WORDS] if WORDS in batch else real_positions(batch, plan["paddings"][0])
 
 
 def _without_slots(batch: Batch) -> Batch:

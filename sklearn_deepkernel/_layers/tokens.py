@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._inputs.sources import Source
 from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, is_ragged
 from .._utils.arrays import to_numpy
 from .padding.grouping import n_rows_of
@@ -132,3 +133,14 @@ def typed(labels: Labels) -> Labels:
 
 def _ignored(label: Any) -> bool:
     return label in (IGNORED, str(IGNORED))
+
+
+def token_form_of(source: Source, y: Any) -> str:
+    """Tell whether y, or else what X carries, has a target for each token, and in which form."""
+    if y is not None:
+        return token_form(y)
+    first = next(source.peek())
+    ids, labels = first.columns.get("input_ids", ()), first.labels
+    # The first sentences may have no padding, and so no -100.
+    along = labels is not None and labels.dtype.kind == "i" and np.shape(ids) == labels.shape
+    return token_form(labels) or "matrix" * along

@@ -1,11 +1,14 @@
 """A row's features are those of a plain forward pass on it alone, in many architectures."""
 
 import collections
+import copy
 
 import pytest
 import torch
 from reading import assert_close, fit_read, read, read_all
 from torch import nn
+
+from sklearn_deepkernel import LayerActivations
 
 hf = pytest.importorskip("transformers")
 from families import (  # noqa: E402
@@ -101,6 +104,22 @@ def test_decoder_inputs_without_a_mask_keep_all_their_positions():
     found = read(model, padded(sources) | {"decoder_input_ids": targets})
     for row, source, target in zip(found, sources, targets, strict=True):
         assert_close(row, model(source[None], decoder_input_ids=target[None])[0][0].mean(dim=0))
+
+
+def test_a_classifier_that_looks_for_the_last_token_is_read_without_padding():
+    model = hf.BartForSequenceClassification(tiny("bart").config).eval()
+    rows = [nn.functional.pad(row, (0, 1), value=TEXT["eos_token_id"]) for row in texts()]
+    right = torch.cat([model(row[None]).logits for row in rows])
+    assert_close(read(model, padded(rows, "left")), right)
+
+
+def test_a_network_that_switches_its_attention_on_short_rows_is_read_afresh():
+    model = tiny("big_bird", attention_type="block_sparse", block_size=2, num_random_blocks=1)
+    rows, layer = texts([21, 5, 25, 18]), "encoder.layer.1"
+    right = torch.stack([copy.deepcopy(model)(row[None])[0][0].mean(dim=0) for row in rows])
+    reader = LayerActivations(model, layer=layer).fit(padded(rows))
+    for _ in range(2):
+        assert_close(reader.transform(padded(rows)), right)
 
 
 @pytest.mark.parametrize("family", ["longformer", "led"])

@@ -268,5 +268,5 @@ def test_layers_before_a_failure_can_be_read(rows):
 def test_a_name_that_looks_like_a_glob_is_a_name(rows, name):
     layers = {"w0": nn.Linear(6, 5), "ab": nn.Tanh(), name: nn.Linear(5, 2), "end": nn.ReLU()}
     network = nn.Sequential(OrderedDict(layers))
-    assert_close(read(network, rows, name), network[:3](rows))
+    assert_close(LayerActivations(network, layer=name).fit_transform(rows), network[:3](rows))
     assert select_modules(network, name) == [name]

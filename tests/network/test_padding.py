@@ -72,6 +72,7 @@ def test_neither_padding_nor_neighbours_change_a_row(lengths, side, extra, batch
         lambda real: {"lengths": real.sum(dim=1)},
         lambda real: {"mask": real},
         lambda real: {"mask": ~real},
+        lambda real: {"mask": real[:, None].float()},
         lambda real: {"valid": real.sum(dim=1)},
         lambda real: {"lengths": real.sum(dim=1), "attention_mask": real},
     ],

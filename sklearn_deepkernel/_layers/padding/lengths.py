@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..._inputs.tables import Batch
 from ..._models.feeding import features_of
-from ..independence import agree
+from ..independence import distance
 from ..probe import ShapeProbe, rows_first
 from ..tracing import Site, Trace
-from .masks import Candidate, find_masks
+from .masks import find_masks
 from .positions import Padding, at_positions, margins, padded_length, real_positions, with_length
 
 # A network lays its positions out soon after they first reach a size.
@@ -48,14 +48,10 @@ class LengthProbe:
 
     def _try(self, length: int) -> bool:
         trace = self._probe.trace_of(with_length(self._probe.sample, self.padding, length))
-        # A network that fails on X itself need only get as far.
-        if trace.error is None or (self._probe.trace.error and trace.seen.keys() >= self._sites):
+        own = self._probe.trace  # A network that fails on X itself need only get as far.
+        if trace.error is None or (own.error and trace.seen.keys() >= own.seen.keys()):
             self._traces[length] = trace
         return length in self._traces
-
-    @property
-    def _sites(self) -> set[Site]:
-        return set(self._probe.trace.seen)
 
     @property
     def takes_any_length(self) -> bool:
@@ -160,7 +156,7 @@ def find_paddings(probe: ShapeProbe, rows: Batch, *, always_strip: bool) -> list
             wider = padding | {"inputs": padding["inputs"] | candidate.doubtful_inputs}
             if (second := LengthProbe(probe, wider)).takes_any_length:
                 padding, lengths = wider, second
-        if candidate.is_sure or _is_ignored(probe, rows, candidate._replace(padding=padding)):
+        if candidate.is_sure or _is_ignored(probe, rows, padding):
             if lengths.takes_any_length and (always_strip or _is_told(probe, padding)):
                 padding["strip"] = "all"
             found.append(lengths)
@@ -176,16 +172,15 @@ def _is_told(probe: ShapeProbe, padding: Padding) -> bool:
     whole = with_length(probe.sample, padding, length)
     marks = whole[name].clone()
     if padding["kind"] == "mask":
-        marks[:, : length // 2] = not padding["value"]
+        marks.narrow(padding["inputs"][name], 0, length // 2).fill_(not padding["value"])
     else:
         marks.fill_(math.ceil(length / 2))
     one, other = (probe.last_value(batch) for batch in (whole, whole | {name: marks}))
     return one is None or other is None or not torch.equal(one, other)
 
 
-def _is_ignored(probe: ShapeProbe, rows: Batch, candidate: Candidate) -> bool:
+def _is_ignored(probe: ShapeProbe, rows: Batch, padding: Padding) -> bool:
     """Tell whether the network answers for a row as it does without the positions marked."""
-    padding = candidate.padding
     real = real_positions(rows, padding)
     if real.all():
         return True
@@ -195,7 +190,7 @@ def _is_ignored(probe: ShapeProbe, rows: Batch, candidate: Candidate) -> bool:
     long, short = (probe.last_value(b) for b in (padded, at_positions(padded, padding, positions)))
     if long is None or short is None or long.ndim != short.ndim:
         return False
-    return agree(long[tuple(map(slice, short.shape))], short, probe.rounding)
+    return distance(long[tuple(map(slice, short.shape))], short) <= probe.rounding
 
 
 def _padding_ids(probe: ShapeProbe, owned: set[str]) -> Iterator[Padding]:

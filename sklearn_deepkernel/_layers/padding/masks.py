@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
 
 def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
     """Give each axis of an input to the mask with the best claim to it. Where two tie, to none."""
-    rows = {name: tensor for name, tensor in rows.items() if not name.startswith(RESERVED)}
+    rows = {name: tensor.cpu() for name, tensor in rows.items() if not name.startswith(RESERVED)}
     masks = list(_readings(rows)) if len(rows) > 1 else []
     claims: list[dict[str, tuple[Claim, int]]] = [{} for _ in masks]
     for name in rows:
@@ -67,8 +67,9 @@ def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
         real = real_positions(rows, padding)
         for name in [padding["name"], *(name for name in rows if name not in names)]:
             is_mask = name == padding["name"] or is_named_mask(name)
-            if is_mask and rows[name].shape == real.shape:
-                padding["inputs"][name] = 1  # Also special_tokens_mask, which marks real tokens.
+            axis = _only_axis(rows[name])
+            if is_mask and axis and rows[name].shape[axis] == real.shape[1]:
+                padding["inputs"][name] = axis  # Also special_tokens_mask, which marks real tokens.
             elif _is_named_lengths(name) and torch.equal(
                 rows[name].long().ravel(), real.sum(dim=1)
             ):
@@ -101,6 +102,12 @@ def _convention(name: str) -> bool | None:
     return next((value for part, value in _CONVENTIONS.items() if part in name), None)
 
 
+def _only_axis(tensor: Tensor) -> int:
+    """Return the one axis of positions, as in (rows, positions, 1), or 0 if there is not one."""
+    axes = [axis for axis in range(1, tensor.ndim) if tensor.shape[axis] > 1 or tensor.ndim == 2]
+    return axes[0] if len(axes) == 1 else 0
+
+
 def _readings(rows: Batch) -> Iterator[Padding]:
     """Yield every way in which an entry could mark padding."""
     for name, tensor in rows.items():
@@ -108,10 +115,12 @@ def _readings(rows: Batch) -> Iterator[Padding]:
         if tensor[0].numel() == 1 and not is_named_mask(name):
             if tensor.dtype != torch.bool and (tensor >= 1).all() and (tensor % 1 == 0).all():
                 yield Padding(name=name, kind="lengths", value=0, inputs={}, strip="none")
-        elif tensor.ndim == 2 and (known := _convention(name)) is not None:
+        elif _only_axis(tensor) and (known := _convention(name)) is not None:
             values = [known]
-        elif tensor.ndim == 2 and ((tensor == 0) | (tensor == 1)).all():
-            values = [value for value in (True, False) if _is_one_run(tensor.bool() == value)]
+        elif _only_axis(tensor) and ((tensor == 0) | (tensor == 1)).all():
+            values = [
+                value for value in (True, False) if _is_one_run(tensor.flatten(1).bool() == value)
+            ]
         for value in values:
             yield Padding(name=name, kind="mask", value=value, inputs={}, strip="none")
 
@@ -125,7 +134,7 @@ def _is_one_run(real: Tensor) -> bool:
 
 def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str]) -> Claim | None:
     own, size = mask["name"], rows[name].shape[axis]
-    extent = rows[own].shape[1] if mask["kind"] == "mask" else int(rows[own].max())
+    extent = rows[own][0].numel() if mask["kind"] == "mask" else int(rows[own].max())
     if name == own or size < extent or (mask["kind"] == "mask" and size > extent):
         return None
     if name.startswith("decoder_") and "decoder" not in own:

@@ -30,16 +30,16 @@ def padded_length(batch: Batch, padding: Padding) -> int:
 
 
 def real_positions(batch: Batch, padding: Padding) -> Tensor:
-    """Return a boolean (rows, positions) mask that is false at padding."""
-    entry, kind = batch[padding["name"]], padding["kind"]
+    """Return a boolean (rows, positions) mask on the CPU that is false at padding."""
+    entry, kind = batch[padding["name"]].cpu(), padding["kind"]
     if kind == "mask":
-        return entry.bool() == padding["value"]
+        return entry.flatten(1).bool() == padding["value"]
     if kind == "ids":
         return entry != padding["value"]
     length = padded_length(batch, padding)
     if kind == "none":
-        return entry.new_ones((len(entry), length), dtype=torch.bool)
-    return torch.arange(length, device=entry.device) < entry.reshape(-1, 1)
+        return torch.ones((len(entry), length), dtype=torch.bool)
+    return torch.arange(length) < entry.reshape(-1, 1)
 
 
 def check_padding(batch: Batch, padding: Padding) -> None:
@@ -48,7 +48,7 @@ def check_padding(batch: Batch, padding: Padding) -> None:
     if padding["kind"] == "mask":
         if padding["value"] and entry.is_floating_point() and (entry < 0).any():
             raise ValueError(f"{name} must be 1 at real tokens and 0 at padding, not additive.")
-        if entry.shape[1:] != (length,):
+        if entry[0].numel() != length:
             raise ValueError(f"X[{name!r}] has shape {tuple(entry.shape)}, for {length} positions.")
     elif padding["kind"] != "lengths":
         return
@@ -74,9 +74,14 @@ def at_positions(batch: Batch, padding: Padding, positions: Tensor) -> Batch:
 
 
 def with_length(batch: Batch, padding: Padding, length: int) -> Batch:
-    """Return the batch cut or stretched to this many positions, all of them marked as real."""
-    name, last = padding["name"], padded_length(batch, padding) - 1
-    positions = torch.arange(length).clamp(max=last).expand(len(batch[name]), -1)
+    """Return the batch cut or stretched to this many positions, all of them real.
+
+    Each row keeps its last token, which some networks look for.
+    """
+    name, (before, after) = padding["name"], margins(real_positions(batch, padding))
+    last = padded_length(batch, padding) - 1 - after
+    positions = (before[:, None] + torch.arange(length)).minimum((last - 1).clamp(min=0)[:, None])
+    positions[:, -1] = last
     batch = at_positions(batch, padding, positions)
     marks = {count: length for count, axis in padding["inputs"].items() if not axis}
     if padding["kind"] in ("mask", "lengths"):
