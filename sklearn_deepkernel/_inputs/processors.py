@@ -59,6 +59,8 @@ def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) 
     options: tuple[Any, ...]
     prepare: Any
     if kind == "images":
+        if isinstance(rows, np.ndarray) and rows.ndim == 3 and rows.shape[2] in (3, 4):
+            raise ValueError(f"X has shape {rows.shape}. For a single image, pass [X].")
         prepare, options = processed_images, (processor, _count_channels(module))
     elif kind == "audio":
         prepare, options = extracted_audio, (processor,)

@@ -36,6 +36,7 @@ from .tables import (
 
 # Items that are fetched from a Dataset before the size of a batch is known.
 _FIRST_ITEMS = 2
+_MOST_INPUTS = 8
 
 Source = Table | Chunked
 
@@ -91,7 +92,7 @@ class Stream(Chunked):
                 table = next(tables, None)
 
     def _read(self, X: Any) -> Iterator[Table]:
-        labelled = not _has_placeholder_labels(X)
+        labelled = not has_placeholder_labels(X)
         for inputs, labels in self._chunks(X):
             if is_object(inputs):
                 raise ValueError(
@@ -129,7 +130,9 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
         return Stream(X, pad_id)
     if module is not None and hasattr(X, "columns") and _takes_columns(module, X.columns):
         return to_table({name: np.asarray(X[name])[:, None] for name in X.columns})
-    return _at_hand(by_position(X) if is_tuple_of_inputs(X) else X, None, pad_id)
+    return _at_hand(
+        by_position(X) if module is not None and is_tuple_of_inputs(X) else X, None, pad_id
+    )
 
 
 def _at_hand(inputs: Any, labels: Any, pad_id: int) -> Source:
@@ -146,8 +149,10 @@ def _at_hand(inputs: Any, labels: Any, pad_id: int) -> Source:
 
 
 def is_tuple_of_inputs(X: Any) -> bool:
-    """Tell several arrays with the same rows. As in skorch, a tuple is not a list of rows."""
+    """Tell a few arrays with the same rows, which are several inputs, from a tuple of rows."""
     if not (isinstance(X, tuple) and all(getattr(part, "shape", ()) for part in X)):
+        return False
+    if len(X) > _MOST_INPUTS and len({part.dtype for part in X}) == 1:
         return False
     return len({part.shape[0] for part in X}) == 1
 
@@ -162,6 +167,8 @@ def take_rows(X: Any, rows: np.ndarray | None) -> Any:
         return X.tocsr()[rows]
     if isinstance(X, Mapping):
         return {name: take_rows(value, rows) for name, value in X.items()}
+    if isinstance(X, data.Dataset):
+        return data.Subset(X, rows.tolist())
     if is_tuple_of_inputs(X):
         return tuple(take_rows(part, rows) for part in X)
     return X[rows] if isinstance(X, Tensor) else _safe_indexing(X, rows)
@@ -286,7 +293,7 @@ def _generators(X: Any) -> list[torch.Generator]:
     return [one for one in found if isinstance(one, torch.Generator)]
 
 
-def _has_placeholder_labels(X: Any) -> bool:
+def has_placeholder_labels(X: Any) -> bool:
     """Tell a skorch Dataset without y, which yields zeros in its place."""
     while isinstance(X, data.DataLoader | data.Subset):
         X = X.dataset

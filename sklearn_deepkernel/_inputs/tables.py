@@ -148,6 +148,8 @@ def split_entries(
     if not is_dict(inputs):
         return {PLAIN: inputs}, _to_labels(labels), {}
     entries = {str(name): value for name, value in inputs.items() if not _is_text(value)}
+    if entries.keys() <= {*LABEL_KEYS}:
+        raise ValueError(f"X has no inputs of numbers among {list(inputs)}. {_RAW}")
     aside = {}
     for key in LABEL_KEYS:
         labels = inputs.get(key) if labels is None else labels

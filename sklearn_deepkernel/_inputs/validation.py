@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from .._utils.arrays import to_numpy
 from .sources import is_array_like
-from .tables import PLAIN, Table, as_list, to_table
+from .tables import PLAIN, Table, as_list, is_ragged, to_table
 
 
 class Validated(Table):
@@ -20,8 +21,10 @@ def validate(estimator: Any, X: Any, *, reset: bool, plain: bool, raw: bool = Fa
     `plain` says that no network will take it. `raw` rows, such as strings, have no features but
     the columns of a data frame, and may come in a frame at one time and in a list at another.
     """
+    X = list(X) if isinstance(X, tuple) and (plain or raw) else X
+    sequences = plain and is_ragged(X) and np.ndim(as_list(X)[0]) > 1
     named = hasattr(X, "columns") and (reset or hasattr(estimator, "feature_names_in_"))
-    if not is_array_like(X) or (raw and not named):
+    if not is_array_like(X) or sequences or (raw and not named):
         if reset:
             vars(estimator).pop("n_features_in_", None)
             vars(estimator).pop("feature_names_in_", None)

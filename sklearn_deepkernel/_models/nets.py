@@ -11,7 +11,12 @@ from skorch.utils import is_dataset
 from torch import Tensor, nn
 from torch.utils import data
 
-from .._inputs.sources import check_fixed_order, keeps_order, with_own_generator
+from .._inputs.sources import (
+    check_fixed_order,
+    has_placeholder_labels,
+    keeps_order,
+    with_own_generator,
+)
 from .copies import replica
 from .feeding import device_of, float_dtype
 from .unwrapping import bare, own_methods, with_attributes
@@ -41,7 +46,8 @@ def fed_rows(net: NeuralNet, module: nn.Module, X: Any, *, any_order: bool) -> d
         check_fixed_order(X)
         if not keeps_order(batches):
             raise ValueError("This skorch net's iterator_valid shuffles or drops rows of X.")
-    return _loader(_Fed(net, batches, labelled=is_dataset(X) or batches is X))
+    labelled = (is_dataset(X) or batches is X) and not has_placeholder_labels(X)
+    return _loader(_Fed(net, batches, labelled=labelled))
 
 
 def _loader(batches: data.IterableDataset) -> data.DataLoader:

@@ -106,6 +106,8 @@ def _from_pretrained(kind: Any, name: str, **options: Any) -> Any:
 
 def _load_model(name: str) -> nn.Module:
     hf = _transformers()
+    if (os.path.isabs(name) or name.startswith(".")) and not os.path.isdir(name):
+        raise FileNotFoundError(f"network={name!r} is not a folder.")
     config = _from_pretrained(hf.AutoConfig, name)
     kind, saved = hf.AutoModel, next(iter(config.architectures or []), "")
     # The saved class may be half of AutoModel's, as T5EncoderModel is, or have none, as TrOCR's.

@@ -1,7 +1,7 @@
 """Training a copy of a skorch net that was given as a template."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from skorch import NeuralNet, NeuralNetBinaryClassifier, NeuralNetClassifier
 from skorch.callbacks import InputShapeSetter
 from skorch.dataset import ValidSplit
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._inputs.sources import gather, is_array_like, open_source, take_rows
-from .._inputs.tables import PLAIN, Batch, Table, is_positional
+from .._inputs.sources import gather, is_array_like, is_tuple_of_inputs, open_source, take_rows
+from .._inputs.tables import PLAIN, Batch, Table, is_positional, split_labels
 from .._utils.arrays import to_numpy
 from .._utils.memory import CPU
 from .._utils.randomness import GENERATORS, Draws, OwnRandomness, is_only_thread, seed_of
@@ -72,10 +72,23 @@ def clone_template(template: Any) -> Any:
 
 def at_hand(template: Any, X: Any, y: Any) -> tuple[Any, Any]:
     """Return X so that its rows can be taken by position, with its y."""
-    if is_array_like(X) or split_network(template)[0]:
+    steps, net = split_network(template)
+    if is_array_like(X) or is_tuple_of_inputs(X) or steps:
         return X, y
+    own_code = isinstance(net, NeuralNet) and _has_own_code(net)
+    if own_code and isinstance(X, Mapping) and y is not None:
+        return X, y
+    if own_code and isinstance(X, Dataset) and not isinstance(X, IterableDataset):
+        labels = (split_labels(X[row])[1] for row in range(len(X)))  # type: ignore[arg-type]
+        return X, np.array(list(labels)) if y is None else y
     table = gather(open_source(X, any_order=y is None))
-    return table, table.labels if y is None else y
+    return _as_arrays(table.columns) if own_code else table, table.labels if y is None else y
+
+
+def _has_own_code(net: NeuralNet) -> bool:
+    """Tell a net that may change X on its way to the module, in training or afterwards."""
+    own_loader = net.iterator_train is not DataLoader or hasattr(net, "iterator_train__collate_fn")
+    return own_loader or bool(feeding_steps(net))
 
 
 class DryRun(NamedTuple):
@@ -135,9 +148,8 @@ def _rehearse(
     trial = _sized(clone(net).set_params(device="cpu"), X)
     module = eval_copy(trial.module_)
     with torch.no_grad():
-        if feeding_steps(trial) or trial.iterator_train is not DataLoader:
+        if _has_own_code(trial):
             # The net's own code gets X as it is, but for the precision of floats.
-            X = _as_arrays(X.columns) if isinstance(X, Table) else X
             if getattr(X, "dtype", None) == np.float64 and float_dtype(module) == torch.float32:
                 X = X.astype(np.float32)
             batches = fed_batches(trial, trial.get_iterator(trial.get_dataset(X)))

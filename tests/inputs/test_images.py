@@ -90,6 +90,11 @@ def test_a_bad_image_is_named_and_no_url_is_fetched(fitted, tmp_path):
             fitted.transform([*PICTURES[:2], row, *PICTURES[2:]])
 
 
+def test_one_image_is_not_taken_for_its_lines(fitted):
+    with pytest.raises(ValueError, match=r"pass \[X\]"):
+        fitted.transform(PIXELS[0])
+
+
 def test_a_processor_in_a_pipeline_sets_the_size(hf, save):
     config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
     name = save(hf.ResNetModel, config, hf.ConvNextImageProcessorPil())

@@ -1,8 +1,10 @@
+import gc
 import json
 import pickle
 import shutil
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +46,24 @@ def test_a_search_over_names_loads_each_once(hf, bert, gpt2, corpus, monkeypatch
     assert sorted(loaded) == sorted([bert, gpt2])
     best = pipeline.set_params(**search.best_params_)
     assert search.best_score_ == cross_val_score(best, *corpus, cv=2).mean()
+
+
+def test_a_search_lets_go_of_its_models(hf, bert, corpus, monkeypatch):
+    models, load = weakref.WeakSet(), hf.AutoModel.from_pretrained
+
+    def noting(name, **options):
+        model, report = load(name, **options)
+        models.add(model)
+        return model, report
+
+    monkeypatch.setattr(hf.AutoModel, "from_pretrained", noting)
+    base = clone(LayerActivations(bert))
+    fitted = clone(base).fit(corpus[0])
+    assert len(models) == 1
+    del base
+    gc.collect()
+    assert not models
+    assert fitted.transform(["cat"]).shape == (1, 16)
 
 
 def test_a_search_tells_tokenizers_of_one_model_apart(hf, bert, corpus):
@@ -104,6 +124,11 @@ def test_a_folder_without_a_tokenizer_takes_ids_but_no_text(hf, save, bert_confi
     assert "pooler" in read_layers(folder, {"input_ids": np.arange(12).reshape(3, 4)})
     with pytest.raises(OSError, match="no tokenizer"):
         read_layers(folder, ["cat", "dog"])
+
+
+def test_a_missing_folder_is_not_looked_for_on_the_hub(hf, tmp_path):
+    with pytest.raises(FileNotFoundError, match="not a folder"):
+        read_layers(tmp_path / "absent", ["cat"])
 
 
 def test_a_missing_package_is_named(monkeypatch):

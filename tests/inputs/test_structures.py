@@ -40,6 +40,17 @@ def test_a_tuple_of_arrays_goes_to_forward_as_it_takes_them(kind):
         assert_allclose(found, expected, atol=1e-6)
 
 
+def test_a_tuple_of_rows_is_not_taken_for_several_inputs():
+    rows, network = torch.randn(20, 3), nn.Linear(3, 2)
+    assert_allclose(LayerActivations().fit_transform(tuple(rows[:2].numpy())), rows[:2])
+    assert_allclose(read_layers(network, tuple(rows))["output"], network(rows).detach(), atol=1e-6)
+
+
+def test_vectors_for_tokens_need_no_network_and_no_padding():
+    rows = [torch.randn(n, 3).numpy() for n in (4, 2, 7)]
+    assert_allclose(LayerActivations().fit_transform(rows), [row.mean(0) for row in rows], 1e-5)
+
+
 def test_a_column_of_arrays_is_a_matrix():
     rows, network = torch.randn(6, 3), nn.Linear(3, 2)
     table = pd.DataFrame({"embedding": list(rows.numpy())}, index=range(6, 0, -1))
@@ -77,6 +88,11 @@ def test_rows_of_different_lengths_are_read_as_each_is_alone(form):
     with torch.no_grad():
         assert_allclose(found["fc"], [network.fc(row).mean(0) for row in rows], atol=1e-5)
         assert_allclose(found["output"], [network(row[None])[0] for row in rows], atol=1e-5)
+
+
+def test_one_row_of_another_length_among_many_is_found():
+    rows = [torch.randn(3 + (i == 351), 3) for i in range(400)]
+    assert read_layers(Recurrent(), rows)["fc"].shape == (400, 4)
 
 
 def test_an_empty_row_is_named():
