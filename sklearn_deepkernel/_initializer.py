@@ -25,11 +25,13 @@ from torch import Tensor, nn
 from ._base import NetworkEstimator
 from ._deep.draws import generator_for
 from ._deep.objectives import count_outputs
+from ._init.callback import count_writes, frozen_in_first_epoch, loaded_parameters, warn_if_unscaled
 from ._init.head import class_probabilities, output_columns
 from ._init.modules import copy_state, mlp
 from ._init.reading import mean_vector
 from ._init.sample import Sample
 from ._init.setting import READOUTS, Initialization, InitParams
+from ._init.wiring import SETTABLE
 from ._inputs.sources import Source, check_fixed_order
 from ._inputs.validation import validate
 from ._layers.extractor import LayerExtractor
@@ -44,6 +46,9 @@ from ._utils.checks import check_choice, check_count, resolve_device
 from ._utils.modes import default_modes
 from ._utils.targets import TASKS, Targets, check_classes_seen, check_targets, encode
 
+_MARK = "_writes_when_last_trained"
+_LOADED = "its weights were loaded or trained"
+
 
 class SupervisedKernelInit(
     ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator, Callback
@@ -52,10 +57,10 @@ class SupervisedKernelInit(
 
     Layer by layer, each unit becomes a combination of landmarks' representations at that layer
     (Mitrovic, Sejdinovic and Teh, 2017). ``Linear`` and ``Conv1d/2d/3d`` layers are set, and batch
-    normalisation's running statistics follow them. Frozen parameters are never touched.
+    normalisations follow them. Frozen parameters are never touched.
 
     As a transformer, it initialises a copy of ``network``. As a skorch callback, it initialises
-    the net in place, once, from the training split, while the history is empty.
+    each new module of the net in place, from the training split, and keeps loaded weights.
 
     Parameters
     ----------
@@ -142,7 +147,8 @@ class SupervisedKernelInit(
         transformers, module = ([], self.network) if is_bare else unwrap(self.network, X)
         X = self._validate(X, reset=True)
         source, roles = first_source(X, y, module, transformers, any_order=y is None)
-        run = self._initialized_copy(module, source, y, self.task)
+        run = self._prepare(module, source, y, self.task, {})
+        self.initialized_layers_, self.skipped_layers_ = run.run(), run.skipped
         self._head, self._link = run.head, run.wirings[run.head].link if run.head else None
         self.module_ = run.probe.module
         extractor = run.reader.extractor([run.head, None])
@@ -193,20 +199,22 @@ class SupervisedKernelInit(
         return float(np.average(self._predictions(outputs) == y, weights=sample_weight))
 
     def initialize(self) -> Self:
-        """Forget the last fit. skorch calls this whenever it makes new weights."""
-        for name in [name for name in vars(self) if name.endswith(("_", "_extractor"))]:
+        """Forget the last fit. skorch calls this whenever the net is initialised."""
+        for name in [n for n in vars(self) if n.endswith("_") or n in ("_extractor", "_trained")]:
             delattr(self, name)
         return self
 
     def on_epoch_begin(self, net: Any, dataset_train: Any = None, **kwargs: Any) -> None:
-        """Initialise the net before its first epoch, which is when its training split is known."""
-        if len(net.history) == 1 and not hasattr(self, "initialized_layers_"):
+        """Initialise a new module before its first epoch, when its training split is known."""
+        if self._is_new(net, n_past_epochs=len(net.history) - 1):
             self._initialize_net(net, dataset_train)
+        self._mark(net)
 
     def on_train_end(self, net: Any, X: Any = None, y: Any = None, **kwargs: Any) -> None:
-        """Initialise a net that was fitted for no epochs."""
-        if len(net.history) == 0 and not hasattr(self, "initialized_layers_"):
+        """Initialise a new module that was fitted for no epochs."""
+        if self._is_new(net, n_past_epochs=len(net.history)):
             self._initialize_net(net, net.get_split_datasets(X, y)[0])
+        self._mark(net)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -214,27 +222,46 @@ class SupervisedKernelInit(
         tags.classifier_tags = ClassifierTags()  # Expected wherever there is predict_proba.
         return tags
 
+    def _is_new(self, net: Any, n_past_epochs: int) -> bool:
+        if "_trained" in vars(self):  # set_params makes a new module, and tells no callback.
+            return not hasattr(net.module_, _MARK)
+        return n_past_epochs == 0 and not hasattr(self, "initialized_layers_")
+
+    def _mark(self, net: Any) -> None:
+        self._trained = True
+        setattr(net.module_, _MARK, count_writes(net.module_))
+
     @default_modes()
     def _initialize_net(self, net: Any, dataset: Any) -> None:
         if self.network is not None:
             raise ValueError("As a callback, this sets the net's own module. Leave network=None.")
-        task = self.task
-        if task == "auto":
-            task = (
-                "classification"
-                if is_classifier(net)
-                else "regression"
-                if is_regressor(net)
-                else task
+        kind = "classification" if is_classifier(net) else "regression" if is_regressor(net) else ""
+        task = kind if self.task == "auto" and kind else self.task
+        writes, loaded = count_writes(net.module_), loaded_parameters(net)
+        settable = [
+            name for name, part in net.module_.named_modules() if isinstance(part, SETTABLE)
+        ]
+        if not loaded or any(f"{name}.weight".lstrip(".") not in loaded for name in settable):
+            kept = dict.fromkeys(loaded, _LOADED) | dict.fromkeys(
+                frozen_in_first_epoch(net), "frozen"
             )
-        X = fed_batches(net, net.get_iterator(dataset, training=True))
-        source, _ = first_source(X, None, net.module_, [])
-        run = self._initialized_copy(net.module_, source, None, task)
-        copy_state(run.probe.module, run.steps, net.module_)
+            X = fed_batches(net, net.get_iterator(dataset, training=True))
+            run = self._prepare(
+                net.module_, first_source(X, None, net.module_, [])[0], None, task, kept
+            )
+            # A module that was given as an instance has no second one to be compared with.
+            rewritten = max(writes.values()) > 1 and writes != getattr(net.module_, _MARK, None)
+            if not (isinstance(net.module, nn.Module) and rewritten and run.predicts_already()):
+                self.initialized_layers_, self.skipped_layers_ = run.run(), run.skipped
+                copy_state(run.probe.module, run.steps, net.module_)
+                warn_if_unscaled(run.input_rms)
+                return
+        self.initialized_layers_, self.skipped_layers_ = [], dict.fromkeys(settable, _LOADED)
 
-    def _initialized_copy(
-        self, module: nn.Module | None, source: Source, y: Any, task: str
+    def _prepare(
+        self, module: nn.Module | None, source: Source, y: Any, task: str, kept: dict[str, str]
     ) -> Initialization:
+        """Plan the run on a copy of the module. `kept` says why some parameters must stay."""
         check_choice("method", self.method, ["fitted", "sampled"])
         check_choice("readout", self.readout, list(READOUTS))
         check_choice("task", self.task, TASKS)
@@ -250,15 +277,14 @@ class SupervisedKernelInit(
             module = mlp(*shape, generator)
         else:
             module = eval_copy(module)
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad &= name not in kept
         if device is None and device_of(module).type == "mps":  # It has no float64.
             device = torch.device("cpu")
         probe = ShapeProbe(module.to(device), sample.two_rows)
         params = InitParams(*(getattr(self, name) for name in InitParams._fields))
-        run = Initialization(probe, sample, targets, params, generator)
-        run.run()
-        self.initialized_layers_, self.skipped_layers_ = run.chosen, run.skipped
         self.task_, self.classes_ = targets.task, targets.classes
-        return run
+        return Initialization(probe, sample, targets, params, generator, kept)
 
     def _validate(self, X: Any, *, reset: bool) -> Any:
         return validate(self, X, reset=reset, plain=self.network is None)

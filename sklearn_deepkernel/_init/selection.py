@@ -10,11 +10,12 @@ from .._layers.probe import ShapeProbe
 from .._layers.tracing import Site
 from .wiring import SETTABLE, Wiring
 
+UNSELECTED = "not in layers"
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def choose_layers(
-    probe: ShapeProbe, wirings: dict[str, Wiring], layers: Any
+    probe: ShapeProbe, wirings: dict[str, Wiring], layers: Any, kept: dict[str, str]
 ) -> tuple[list[str], dict[str, str]]:
     """Return the layers to set, in execution order, and the reason for leaving each other one."""
     module = probe.module
@@ -27,13 +28,13 @@ def choose_layers(
     def obstacle(name: str, layer: nn.Module) -> str | None:
         weight = dict(layer.named_parameters(recurse=False)).get("weight")
         if not (everything or any(f"{name}.".startswith(f"{one}.") for one in selected)):
-            return "not in layers"
+            return UNSELECTED
         if not isinstance(layer, SETTABLE):
             return f"{type(layer).__name__} is not a Linear or Conv layer"
         if weight is None:
             return "its weight is computed from other parameters"
         if not weight.requires_grad:
-            return "frozen"
+            return kept.get(f"{name}.weight".lstrip("."), "frozen")
         if uses[id(weight)] > 1:
             return "its weight is shared with another module"
         if name not in wirings:

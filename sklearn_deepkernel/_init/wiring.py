@@ -4,7 +4,7 @@ Watching torch's functions rather than its modules also sees ``F.relu(x)`` and `
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from .._layers.probe import ShapeProbe
 from .._layers.tracing import entries, main_tensor
 
 SETTABLE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SUMS = ("add", "iadd")
 _LINKS = ("sigmoid", "softmax", "log_softmax")
 _NON_LINEARITIES = {
     *("relu", "relu6", "leaky_relu", "prelu", "rrelu", "hardtanh", "softplus"),
@@ -33,6 +34,13 @@ class Wiring:
     """Whether a normalisation comes before that."""
     added: bool = False
     """Whether it joins a skip connection before that."""
+    bypassed: bool = False
+    """Whether that connection is the main path: an identity, or a deeper branch."""
+    running_mean: Tensor | None = None
+    """That of the batch normalisation which takes the output as it is."""
+    sources: set[str] = field(default_factory=set)
+    """The layers that its input comes from with no weights in between."""
+    ancestors: set[str] = field(default_factory=set)
     reaches_output: bool = False
     link: str | None = None
     """The last softmax, log-softmax or sigmoid that it goes through."""
@@ -68,9 +76,13 @@ class _Follower(TorchFunctionMode):
         self.wirings: dict[str, Wiring] = {}
         # The tensors are kept, so that their ids are not reused.
         self._marks: dict[int, tuple[Tensor, set[tuple[str, bool]]]] = {}
+        self._outputs: dict[int, str] = {}
 
     def start(self, name: str, layer: nn.Module, args: Any, output: Any) -> None:
-        self.wirings.setdefault(name, Wiring())
+        sources = {source for source, _ in self.sources(args[0] if args else None)}
+        ancestors = sources.union(*(self.wirings[source].ancestors for source in sources))
+        self.wirings.setdefault(name, Wiring(sources=sources, ancestors=ancestors))
+        self._outputs[id(output)] = name
         self._marks[id(output)] = output, {(name, False)}
 
     def sources(self, tensor: Any) -> set[tuple[str, bool]]:
@@ -86,7 +98,13 @@ class _Follower(TorchFunctionMode):
         if operation.startswith(("linear", "conv")) or (has_weights and "norm" not in operation):
             return result
         marks = set().union(*map(self.sources, operands))
+        if operation == "batch_norm" and (name := self._outputs.get(id(operands[0]))):
+            self.wirings[name].running_mean = args[1]
         for name in {name for name, activated in marks if not activated}:
+            if operation in _SUMS and not (
+                self.wirings[name].activation or self.wirings[name].added
+            ):
+                self.wirings[name].bypassed = any(self._bypasses(other, name) for other, _ in marks)
             gated = operation == "mul" and (name, True) in marks
             self._note(self.wirings[name], operation, len(operands), gated)
         for wiring in (self.wirings[name] for name, _ in marks):
@@ -98,7 +116,12 @@ class _Follower(TorchFunctionMode):
             marks = {(name, True) for name, _ in marks}
         for tensor in _tensors(result):
             self._marks[id(tensor)] = tensor, marks
+            self._outputs.pop(id(tensor), None)  # It was changed in place.
         return result
+
+    def _bypasses(self, other: str, name: str) -> bool:
+        own, theirs = self.wirings[name].ancestors, self.wirings[other].ancestors
+        return other in own or (name not in theirs and len(theirs) > len(own))
 
     def _note(self, wiring: Wiring, operation: str, n_operands: int, gated: bool) -> None:
         if gated and wiring.activation in ("sigmoid", "tanh"):
@@ -108,7 +131,7 @@ class _Follower(TorchFunctionMode):
                 wiring.activation = operation
             elif operation.endswith("_norm"):
                 wiring.normalized |= not wiring.added
-            elif operation in ("add", "iadd") and n_operands > 1:
+            elif operation in _SUMS and n_operands > 1:
                 wiring.added = True
 
 

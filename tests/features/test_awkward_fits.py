@@ -8,6 +8,7 @@ from sklearn.datasets import load_diabetes, make_friedman1
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from sklearn_deepkernel import DeepRBFFeatures, SupervisedKernelInit, deep_kernel
@@ -31,11 +32,12 @@ class Regressor(nn.Module):
     "output",
     [
         lambda net, x: 10 * x[:, -1:] + net.deep(x),
+        lambda net, x: 10 * x[:, -1:] - net.deep(x),
         lambda net, x: net.deep(x) * 5 + 14,
         lambda net, x: net.wide(x) + net.deep(x),
         lambda net, x: net.deep(x) + net.wide(x),
     ],
-    ids=["skip", "units", "wide first", "deep first"],
+    ids=["skip", "subtracted", "units", "wide first", "deep first"],
 )
 def test_the_head_allows_for_what_follows_it(output):
     start = SupervisedKernelInit(Regressor(output), random_state=0).fit(X[:500], y[:500])
@@ -76,3 +78,66 @@ def test_landmarks_with_columns_in_another_order_are_refused():
     table = pd.DataFrame(X[:20]).add_prefix("x")
     with pytest.raises(ValueError, match="column names"):
         deep_kernel(table, landmarks=table.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda h: 30 * h,
+        lambda h: h / -20,
+        lambda h: (-100 * h).softmax(1),
+        lambda h: (h / 7).softmax(1).log(),
+        lambda h: 5 * h - (5 * h).logsumexp(1, keepdim=True),
+        lambda h: h * torch.linspace(-2, 3, 10) + torch.arange(10),
+    ],
+)
+def test_a_classifiers_head_is_solved_through_what_follows_it(digits, end):
+    class Ended(nn.Sequential):
+        def forward(self, x):
+            return end(super().forward(x))
+
+    rows, labels = digits[0][:300].astype(np.float32), digits[1][:300]
+    layers = nn.Linear(64, 24), nn.ReLU(), nn.Linear(24, 10)
+    plain, ended = (
+        SupervisedKernelInit(kind(*layers)).fit(rows, labels).predict_proba(rows)
+        for kind in (nn.Sequential, Ended)
+    )
+    np.testing.assert_allclose(ended, plain, atol=1e-3)
+
+
+@pytest.mark.parametrize("sentinels", [False, True])
+@pytest.mark.parametrize("signs", [(1,), (-1, 1)])
+def test_rare_large_values_that_carry_the_target_are_kept(signs, sentinels):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(3000, 4))
+    rows[::80, 0] = rng.uniform(100, 300, 38) * rng.choice(signs, 38)
+    targets = rows[:, 1] + 0.1 * rows[:, 0]
+    rows[[5, 17], 1] = -999 if sentinels else rows[[5, 17], 1]
+    start = SupervisedKernelInit(hidden_layer_sizes=50).fit(rows[:2000], targets[:2000])
+    assert start.score(rows[2000:], targets[2000:]) > 0.97
+
+
+@pytest.mark.parametrize("method", ["sampled", "fitted"])
+@pytest.mark.parametrize("width", [10, 100])
+def test_columns_in_any_units_do_as_well_as_standardised_ones(method, width):
+    rows, targets = make_friedman1(600, width, random_state=0)
+    units = np.random.default_rng(0).permutation(np.logspace(-3, 3, width))
+    features = DeepRBFFeatures(n_components=200, method=method)
+    raw, standardised = (
+        make_pipeline(*steps, features, Ridge(0.01))
+        .fit(rows[:400] * units, targets[:400])
+        .score(rows[400:] * units, targets[400:])
+        for steps in ([], [StandardScaler()])
+    )
+    assert raw > max(standardised - 0.02, 0.45)
+
+
+def test_the_width_of_each_column_gives_the_limit_and_pixels_share_one(digits):
+    rows = X[:200] * np.logspace(-3, 3, 10)
+    fitted = DeepRBFFeatures(n_components=8000, n_landmarks=20).fit(rows)
+    mapped = fitted.transform(rows)
+    limit = deep_kernel(rows, landmarks=fitted.landmarks_, sigma=fitted.sigma_)
+    np.testing.assert_allclose(mapped @ mapped.T, limit, atol=0.05)
+    assert np.ndim(DeepRBFFeatures(n_components=2).fit(digits[0]).sigma_) == 0
+    with pytest.raises(ValueError, match="3 values for 10 columns"):
+        deep_kernel(rows, landmarks=rows, sigma=[1, 2, 3])

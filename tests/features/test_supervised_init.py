@@ -308,3 +308,23 @@ def test_layers_of_other_kinds_are_reported(split):
     assert fitted.initialized_layers_ == ["embed", "block.linear1", "block.linear2", "head"]
     assert {"block.self_attn", "block.norm1", "normed", "lstm"} <= set(fitted.skipped_layers_)
     assert fitted.score(*split[1]) > 0.7
+
+
+@pytest.mark.parametrize("end", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)])
+def test_it_predicts_what_the_module_gives_in_the_users_labels(split, end):
+    (X, y), (X_test, _) = split
+    names = np.array(list("abcdefghij"))
+    fitted = start(Functional(F.relu, end, depth=1)).fit(X, names[y])
+    outputs = fitted.module_(X_test).detach()
+    expected = outputs if isinstance(end, nn.Softmax) else outputs.softmax(1)
+    assert_allclose(fitted.predict_proba(X_test), expected, atol=1e-4)
+    assert (fitted.predict(X_test) == names[outputs.argmax(1)]).all()
+
+
+def test_one_logit_gives_two_probabilities_and_a_regressor_none(split):
+    X, y = split[0]
+    binary = start(nn.Linear(64, 1)).fit(X, y > 4)
+    assert_allclose(binary.predict_proba(X)[:, 1:], binary.module_(X).sigmoid().detach(), atol=1e-5)
+    regressor = start().fit(X, y + 0.5)
+    assert_allclose(regressor.predict(X), regressor.module_(X)[:, 0].detach(), atol=1e-4)
+    assert not hasattr(regressor, "predict_proba")
