@@ -86,7 +86,7 @@ def fit_mixture(
 
 
 def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str, float], Trial]:
-    """Go twice through the layers, best first, and add each one's kernel if the loss falls.
+    """Go through the layers, best first, and add each one's kernel if the loss falls.
 
     Return the layers' shares, and the trial of their sum on the sample.
     """
@@ -98,7 +98,7 @@ def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str,
         matrices[name] = kernel_matrix([term], rows).to(terms[names[0]].layer.device)
         term.layer.forget()
     counts, K = Counter(names[:1]), matrices[names[0]]
-    for name in names[1:] + names:
+    for name in [*names[1:], names[0]]:  # In the end the best may deserve a second share.
         if counts.total() < _MOST_TERMS and counts.keys() != {name}:
             mixed = K.lerp(matrices[name].to(K), 1 / (counts.total() + 1))
             if (trial := search.on_sample(mixed, best.relative_penalty)).loss < 0.999 * best.loss:

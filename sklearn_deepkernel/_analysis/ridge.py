@@ -94,7 +94,7 @@ class ExactRidge:
 def _inverse_root_(matrix: Tensor) -> Tensor:
     """Overwrite a positive definite matrix with the upper triangular R whose RRᵀ is its inverse.
 
-    Working by halves puts nearly all the arithmetic in products. That is twice as fast as
+    Working by halves puts nearly all the arithmetic in products. That is 1.6 times as fast as
     torch's `cholesky` and `cholesky_inverse` together, on 1,200 to 4,000 rows.
     """
     n = len(matrix)

@@ -27,8 +27,11 @@ _WIDEST_RANKED = 128
 _STARTS = {"rbf": (0.75, 0.12), "laplace": (2.0, 0.03), "linear": (math.inf, 2.0)}
 _WIDTH_STEP, _PENALTY_STEP = 1.6, 4.0
 _WIDTH_STEPS, _PENALTY_STEPS = range(-8, 7), range(-14, 9)
-# A step must lower the loss by this share, or noise would be searched to the grid's ends.
-_WORTHWHILE = 1e-3
+# Where a start finds little, these steps of width and penalty reach fine structure, or a signal
+# in directions of little variance.
+_LEAPS = ((-4, 0), (4, -2))
+# A step that changes the loss by less than this share shows that its axis is done with.
+_FLAT = 0.02
 
 
 class WholeKernelParams(NamedTuple):
@@ -130,19 +133,31 @@ class Search:
             K = layer.matrix(choice, self.sample[0])
             return self.on_sample(K, _STARTS[choice.kernel][1] * _PENALTY_STEP**step)
 
-        def tuned(kernel: str) -> tuple[KernelChoice, Trial]:
+        def tuned(kernel: str, scalings: Sequence[str], rival: float) -> tuple[KernelChoice, Trial]:
+            widths = _WIDTH_STEPS if params.sigmas is None else range(len(params.sigmas))
             starts = [(s, w) for s in scalings for w in range(len(params.sigmas or [0]))]
             scaling, width = min(starts, key=lambda at: trial(choice_at(kernel, *at), 0).loss)
-            widths = _WIDTH_STEPS if params.sigmas is None else range(len(params.sigmas))
-            width, step = _descend(
-                lambda w, p: trial(choice_at(kernel, scaling, w), p).loss,
-                (width, 0),
-                (widths, _PENALTY_STEPS),
-            )
-            choice = choice_at(kernel, scaling, width)
-            return choice, trial(choice, step)
 
-        return min(map(tuned, params.kernels), key=lambda found: found[1].loss)
+            def loss(width: int, step: int) -> float:
+                return trial(choice_at(kernel, scaling, width), step).loss
+
+            point: tuple[int, ...] = (width, 0)
+            if (
+                params.sigmas is None
+                and rival == math.inf
+                and loss(*point) > self.sample[1].baseline.loss / 2
+            ):
+                point = min((point, *_LEAPS), key=lambda point: loss(*point))
+            if loss(*point) < (1 + _FLAT) * rival:
+                point = _descend(loss, point, (widths, _PENALTY_STEPS))
+            choice = choice_at(kernel, scaling, point[0])
+            return choice, trial(choice, point[1])
+
+        best = tuned(params.kernels[0], scalings, math.inf)
+        for kernel in params.kernels[1:]:  # On a wide layer, one scaling suits every kernel.
+            other = tuned(kernel, scalings if can_rank else [best[0].scaling], best[1].loss)
+            best = min(best, other, key=lambda found: found[1].loss)
+        return best
 
     def on_sample(self, K: Tensor, relative_penalty: float) -> Trial:
         """Judge a kernel matrix of the sampled rows."""
@@ -191,15 +206,18 @@ class Search:
 def _descend(
     loss: Callable[..., float], start: tuple[int, ...], ranges: tuple[range, ...]
 ) -> tuple[int, ...]:
-    """Walk a grid along one axis after another, from the last, until no step lowers the loss."""
-    point, settled = start, None
-    while point != settled:
-        settled = point
+    """Walk a grid along one axis after another, from the last, for as long as steps pay."""
+    point, before = start, math.inf
+    while loss(*point) < (1 - 2 * _FLAT) * before:
+        before = loss(*point)
         for axis in reversed(range(len(point))):
-            for direction in (-1, 1):
-                while point[axis] + direction in ranges[axis]:
-                    step = (*point[:axis], point[axis] + direction, *point[axis + 1 :])
-                    if not loss(*step) < (1 - _WORTHWHILE) * loss(*point):
-                        break
-                    point = step
+            direction = -1
+            while direction:
+                step = (*point[:axis], point[axis] + direction, *point[axis + 1 :])
+                change = (
+                    loss(*step) / (loss(*point) + 1e-300) - 1 if step[axis] in ranges[axis] else 1
+                )
+                point = step if change < 0 else point
+                if change > -_FLAT:  # Turn round once, and only from a clear rise.
+                    direction = int(direction == -1 and change > _FLAT / 2)
     return point

@@ -59,7 +59,7 @@ def test_the_history_holds_what_the_analysis_finds_on_the_validation_rows():
     net = fit(LayerMonitor(["hidden", "out"], analysis=SMALL, record=record))
     direct = clone(SMALL).set_params(network=net, layers=["hidden", "out"]).fit(X[VALID], y[VALID])
     expected = [
-        direct.cv_errors_.min(axis=1),
+        direct.errors_,
         direct.relevant_dimensions_,
         direct.noise_levels_,
         direct.alignments_,
@@ -68,7 +68,7 @@ def test_the_history_holds_what_the_analysis_finds_on_the_validation_rows():
     for what, values in zip(record, expected, strict=True):
         found = [net.history[-1, f"kernel_{what}/{layer}"] for layer in direct.layers_]
         assert found == pytest.approx(values, rel=1e-4)
-    assert net.history[-1, "kernel_error"] == pytest.approx(direct.cv_errors_.min())
+    assert net.history[-1, "kernel_error"] == pytest.approx(direct.errors_.min())
 
 
 def test_by_default_a_rare_class_counts_as_much_as_the_others():
@@ -196,7 +196,7 @@ def test_a_module_that_overwrites_its_input_is_analysed_on_the_original_rows():
     network = module(first=nn.ReLU(inplace=True))
     net = fit(LayerMonitor("input", analysis=SMALL), network=network, max_epochs=1)
     direct = clone(SMALL).fit(X[VALID], y[VALID])
-    assert net.history[-1, "kernel_error"] == pytest.approx(direct.cv_errors_.min())
+    assert net.history[-1, "kernel_error"] == pytest.approx(direct.errors_.min())
 
 
 class TwoInputs(nn.Module):
