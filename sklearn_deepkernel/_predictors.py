@@ -22,6 +22,7 @@ from ._analysis.whole_kernel import WholeKernelParams
 from ._base import NetworkEstimator
 from ._kernels.kernels import KERNELS
 from ._kpca.decomposition import SOLVERS
+from ._layers.extractor import LayerExtractor
 from ._layers.tokens import is_token_targets
 from ._utils.checks import check_choice, check_flag
 from ._utils.modes import default_modes
@@ -55,11 +56,18 @@ class _LayerKernelPredictor(NetworkEstimator):
         y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
         entry of `groups`, such as one patient's, are held out together.
         """
+        self._fit(X, y, groups)
+        return self
+
+    def _fit(self, X: Any, y: Any, groups: Any, fingerprints: Any = None) -> LayerExtractor:
+        """Fit, and return the extractor of every layer. `fingerprints` are those of X's rows."""
         extractor = self._new_extractor(self.layers, keep_sparse=True, token_targets=True)
         params = self._params()
         setup = ValidationSetup(self._task, vars(self).get("class_weight"), self.cv, params.seed)
         X = self._validate(X, reset=True)
-        data = setup.read(extractor, X, self._check_y(y), groups, params.require_memory)
+        data = setup.read(
+            extractor, X, self._check_y(y), groups, params.require_memory, fingerprints
+        )
         (activations, _, device, *_), validation = data.reading, data.validation
 
         mixture = fit_mixture(activations, device, validation, params, extractor.verbose)
@@ -80,7 +88,7 @@ class _LayerKernelPredictor(NetworkEstimator):
         self._keep_held_out(answers.outputs, answers.validation)
         self._model, self._observations = mixture.state, tuple(validation.observations)
         self._keep_extractor(extractor, list(mixture.weights))
-        return self
+        return extractor
 
     @default_modes()
     def predict(self, X: Any) -> np.ndarray:

@@ -87,9 +87,15 @@ class _CrossValidation:
             fitted = model.fit(whole, start[best, None])
             errors = to_numpy(self._judge(fitted.scores(whole.features), every_row[None], False))
             coefficients, offsets = (to_numpy(part[0]) for part in fitted)
+            # Where every basis has a rare class all wrong, only the loss can tell what one knows.
+            least = (
+                self.validation.observations.mean(held_out[1]).argmin()
+                if self.limits is None
+                else best
+            )
             points[size] = CurvePoint(
                 held_out[0, best].copy(),
-                held_out[1, best].copy(),
+                held_out[1, least].copy(),
                 float(np.average(errors[0, 0], weights=self.validation.task.weights)),
                 best,
                 coefficients[:, model.intercept :].T,

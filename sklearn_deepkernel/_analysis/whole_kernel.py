@@ -133,10 +133,14 @@ class Search:
             K = layer.matrix(choice, self.sample[0])
             return self.on_sample(K, _STARTS[choice.kernel][1] * _PENALTY_STEP**step)
 
+        def start_loss(choice: KernelChoice) -> float:
+            # Ranks bend what is straight, so they must win by more than chance.
+            return trial(choice, 0).loss * (1 + _FLAT * (choice.scaling == "ranks"))
+
         def tuned(kernel: str, scalings: Sequence[str], rival: float) -> tuple[KernelChoice, Trial]:
             widths = _WIDTH_STEPS if params.sigmas is None else range(len(params.sigmas))
             starts = [(s, w) for s in scalings for w in range(len(params.sigmas or [0]))]
-            scaling, width = min(starts, key=lambda at: trial(choice_at(kernel, *at), 0).loss)
+            scaling, width = min(starts, key=lambda at: start_loss(choice_at(kernel, *at)))
 
             def loss(width: int, step: int) -> float:
                 return trial(choice_at(kernel, scaling, width), step).loss

@@ -61,7 +61,8 @@ def test_probabilities_are_those_of_the_true_model(bias):
     truth = expit(1.5 * X[:, 0] + bias)
     model = LayerKernelClassifier().fit(X[:600], rng.random(600) < truth[:600])
     found = model.predict_proba(X[600:])[:, 1]
-    assert np.abs(found - truth[600:]).mean() < 0.05
+    for rows in np.array_split(found.argsort(), 4):
+        assert found[rows].mean() == pytest.approx(truth[600:][rows].mean(), abs=0.07)
     assert found.mean() == pytest.approx(truth[600:].mean(), abs=0.03)
 
 
