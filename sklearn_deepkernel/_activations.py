@@ -156,12 +156,9 @@ def read_layers(
     {'input': (5, 4), '0': (5, 8), '1': (5, 8)}
     """
     extractor = LayerExtractor(network, layers, pooling, batch_size, dtype, device, verbose=verbose)
-    extractor.token_targets = y is not None
+    extractor.token_targets, extractor.keep_memory = y is not None, False
     activations = extractor.fit_read(X, y, in_order=True).activations
-    # Without a network, a layer may be X's own memory.
-    return {
-        n: to_numpy(rows.clone() if network is None else rows) for n, rows in activations.items()
-    }
+    return {name: to_numpy(rows) for name, rows in activations.items()}
 
 
 @default_modes()

@@ -70,6 +70,8 @@ class LayerExtractor:
     verbose: bool | str = False
     keep_sparse: bool = False
     """Whether sparse X comes out as a CSR matrix, where there is no network."""
+    keep_memory: bool = True
+    """Whether a layer may be X's own memory, where there is no network."""
     token_targets: bool = False
     """Whether targets for each token make each labelled token a row."""
     one_layer: bool = False
@@ -300,7 +302,7 @@ class LayerExtractor:
                 yield block, None if source.labels is None else source.labels[part]
 
     def _at_hand(self, source: Source) -> dict[str, Any]:
-        if self.module is not None or not isinstance(source, Table):
+        if self.module is not None or not (self.keep_memory and isinstance(source, Table)):
             return {}
         return matrices_at_hand(source, self.plan, keep_sparse=self.keep_sparse)
 

@@ -82,14 +82,19 @@ def test_lengths_and_masks_of_any_name_or_convention_are_found(marks):
     assert_close(read(network, {"ids": ids, **marks(ids > 0)}), means(network, rows))
 
 
-def test_lengths_find_their_axis_whatever_lies_in_the_padding():
+@pytest.mark.parametrize("size", [9, 10, 12])
+def test_lengths_find_their_axis_whatever_lies_in_the_padding(size):
     class Spectra(Network):
-        def forward(self, x, lengths):
-            return self.conv(x)
+        def forward(self, table, x, lengths):
+            return self.conv(x) + 0 * self.fc(table)[:, None]
 
-    network, x = Spectra(conv=nn.Conv1d(12, 4, 3, stride=2)), torch.randn(6, 12, 9)
+    network, x = (
+        Spectra(conv=nn.Conv1d(12, 4, 3, stride=2), fc=nn.Linear(11, 1)),
+        torch.randn(6, 12, size),
+    )
     right = [network.conv(row[:, :n]).mean(dim=1) for row, n in zip(x, LENGTHS, strict=True)]
-    assert_close(read(network, {"x": x, "lengths": torch.tensor(LENGTHS)}), torch.stack(right))
+    X = {"table": torch.randn(6, 11), "x": x, "lengths": torch.tensor(LENGTHS)}
+    assert_close(read(network, X), torch.stack(right))
 
 
 def test_a_fit_without_padding_is_ready_for_some():
@@ -223,6 +228,16 @@ def test_a_mask_whose_meaning_nothing_shows_is_refused():
     network, ids = Told(), torch.randint(1, 20, (6, 9))
     with pytest.raises(ValueError, match=r"'mask'.*cannot be placed"):
         read(network, {"ids": ids, "mask": torch.rand(6, 9) < 0.5})
+
+
+def test_a_measured_length_is_no_padding():
+    class Columns(Network):
+        def forward(self, petal_len, sepal_length):
+            return self.fc(torch.stack([petal_len, sepal_length], dim=1))
+
+    network = Columns(fc=nn.Linear(1, 3))
+    X = {"petal_len": torch.rand(6, 1), "sepal_length": torch.arange(1.0, 7)[:, None]}
+    assert_close(read(network, X), network(**X).mean(dim=1))
 
 
 def test_lengths_beyond_the_rows_are_refused():

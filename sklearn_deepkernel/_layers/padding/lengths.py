@@ -1,6 +1,7 @@
 """Trying a network on other lengths, to learn whether it needs its padding and what follows it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -151,11 +152,14 @@ def find_paddings(probe: ShapeProbe, rows: Batch, *, always_strip: bool) -> list
     """Settle each padding of these rows. `always_strip` is for padding that was added for speed."""
     found = []
     for candidate in find_masks(rows, probe.feeder.fed):
-        padding, lengths = candidate.padding, LengthProbe(probe, candidate.padding)
-        if candidate.doubtful_inputs and not lengths.takes_any_length:
-            wider = padding | {"inputs": padding["inputs"] | candidate.doubtful_inputs}
-            if (second := LengthProbe(probe, wider)).takes_any_length:
-                padding, lengths = wider, second
+        options = [
+            candidate.padding,
+            *(candidate.padding | {"inputs": other} for other in candidate.alternatives),
+        ]
+        trials = map(functools.partial(LengthProbe, probe), options)
+        first = next(trials)
+        lengths = next((t for t in itertools.chain([first], trials) if t.takes_any_length), first)
+        padding = lengths.padding
         if candidate.is_sure or _is_ignored(probe, rows, padding):
             if lengths.takes_any_length and (always_strip or _is_told(probe, padding)):
                 padding["strip"] = "all"

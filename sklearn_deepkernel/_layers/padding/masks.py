@@ -38,8 +38,8 @@ class Candidate(NamedTuple):
     """A padding that X suggests, for the network to confirm."""
 
     padding: Padding
-    doubtful_inputs: dict[str, int]
-    """Entries of the right size that belong to it only if the network needs them cut too."""
+    alternatives: list[dict[str, int]]
+    """Other inputs and axes that it may have, should the network fail when those are cut."""
     is_sure: bool
     """Whether its name or the values show that it marks padding."""
 
@@ -48,7 +48,7 @@ def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
     """Give each axis of an input to the mask with the best claim to it. Where two tie, to none."""
     rows = {name: tensor.cpu() for name, tensor in rows.items() if not name.startswith(RESERVED)}
     masks = list(_readings(rows)) if len(rows) > 1 else []
-    claims: list[dict[str, tuple[Claim, int]]] = [{} for _ in masks]
+    claims: list[dict[str, tuple[Claim, list[int]]]] = [{} for _ in masks]
     for name in rows:
         if is_named_mask(name):
             continue
@@ -60,20 +60,22 @@ def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
         ]
         best = [bid[1:] for bid in bids if bid[0] == max(bids)[0]]
         if len({index for index, _ in best}) == 1:
-            claims[best[0][0]][name] = max(bids)[0], best[0][1]
+            claims[best[0][0]][name] = max(bids)[0], [axis for _, axis in best]
     found = [_candidate(mask, own) for mask, own in zip(masks, claims, strict=True) if own]
     names = {candidate.padding["name"] for candidate in found}
-    for padding, _, _ in found:
-        real = real_positions(rows, padding)
+    for padding, alternatives, _ in found:
+        real, marks = real_positions(rows, padding), {}
         for name in [padding["name"], *(name for name in rows if name not in names)]:
             is_mask = name == padding["name"] or is_named_mask(name)
             axis = _only_axis(rows[name])
             if is_mask and axis and rows[name].shape[axis] == real.shape[1]:
-                padding["inputs"][name] = axis  # Also special_tokens_mask, which marks real tokens.
+                marks[name] = axis  # Also special_tokens_mask, which marks real tokens.
             elif _is_named_lengths(name) and torch.equal(
                 rows[name].long().ravel(), real.sum(dim=1)
             ):
-                padding["inputs"][name] = 0
+                marks[name] = 0
+        for inputs in (padding["inputs"], *alternatives):
+            inputs |= marks
     return found
 
 
@@ -85,7 +87,7 @@ def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
         for name, tensor in rows.items()
         if name not in placed
         and not name.startswith(RESERVED)
-        and ((is_named_mask(name) and tensor[0].numel() > 1) or _is_named_lengths(name))
+        and ((is_named_mask(name) and tensor[0].numel() > 1) or _could_count(name, rows))
     }
 
 
@@ -96,6 +98,13 @@ def is_named_mask(name: str) -> bool:
 
 def _is_named_lengths(name: str) -> bool:
     return bool(_LENGTHS & set(name.split("_"))) or name.endswith(("_len", "_length"))
+
+
+def _could_count(name: str, rows: Batch) -> bool:
+    """Tell numbers of positions from a measurement, such as sepal_length."""
+    longest = max(size for tensor in rows.values() for size in (1, *tensor.shape[1:]))
+    named = _is_named_lengths(name) and not name.endswith("_length")
+    return bool(named and (rows[name] % 1 == 0).all() and rows[name].max() <= longest)
 
 
 def _convention(name: str) -> bool | None:
@@ -166,11 +175,13 @@ def _is_filled(tensor: Tensor, real: Tensor) -> bool:
     return bool(same[~real].all() and same[real].float().mean() < 0.5)
 
 
-def _candidate(mask: Padding, claims: dict[str, tuple[Claim, int]]) -> Candidate:
+def _candidate(mask: Padding, claims: dict[str, tuple[Claim, list[int]]]) -> Candidate:
     ranked = sorted(claims, key=lambda name: claims[name][0], reverse=True)
     best = claims[ranked[0]][0]
-    inputs = {n: claims[n][1] for n in ranked if claims[n][0].has_reason == best.has_reason}
-    doubtful = {name: claims[name][1] for name in ranked if name not in inputs}
+    everything = {name: claims[name][1][0] for name in ranked}
+    inputs = {n: everything[n] for n in ranked if claims[n][0].has_reason == best.has_reason}
+    singles = [{name: axis} for name in inputs for axis in claims[name][1]]
+    alternatives = [one for one in (everything, *singles) if one != inputs]
     name = mask["name"]
     known = _convention(name) is not None or bool(_LENGTHS & set(name.split("_")))
-    return Candidate(mask | {"inputs": inputs}, doubtful, known or best.by_values)
+    return Candidate(mask | {"inputs": inputs}, alternatives, known or best.by_values)
