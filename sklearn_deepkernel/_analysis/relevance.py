@@ -12,8 +12,8 @@ from .._utils import memory
 from .._utils.arrays import to_numpy
 from .tasks import Task
 
-# The 95% point of twice the log-likelihood ratio of a change point (Siegmund, 1988).
-_CRITICAL_RATIO = 7.35
+# The 95% point of twice the log-likelihood ratio of a change point.
+_CRITICAL_RATIO = -2 * math.log(1 - math.sqrt(0.95))
 
 
 class Relevance(NamedTuple):

@@ -52,8 +52,8 @@ class Observations(NamedTuple):
     def error_of_choosing(self, errors: np.ndarray, losses: np.ndarray, seed: int) -> float:
         """Estimate the error on new rows of the candidate with the least loss.
 
-        This is the bootstrap bias correction of Tsamardinos, Greasidou and Borboudakis (2018):
-        choose on a resample, and measure on the observations that it left out.
+        This is a bootstrap bias correction: choose on a resample, and measure on the observations
+        that it left out.
         """
         rng = np.random.default_rng(seed)
         merged = rng.permutation(self.clusters.max() + 1)[self.clusters] % _BOOTSTRAPPED_CLUSTERS

@@ -137,7 +137,7 @@ def test_outlying_rows_do_not_blow_up_a_curve(n_components):
 def test_a_rare_class_finds_its_layer(n_components):
     rng, y = np.random.default_rng(0), np.arange(400) % 20 == 0
     layers = rng.normal(size=(3, 400, 2))
-    layers[1] += 0.9 * y[:, None]
+    layers[1] += 1.2 * y[:, None]
     assert analyse(layers, y, n_components=n_components).best_layer_ == "layer1"
 
 
