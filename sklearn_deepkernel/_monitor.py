@@ -59,7 +59,7 @@ class LayerMonitor(VersionedEstimator, Callback):
         What to record for each layer, as ``"kernel_<what>/<layer>"``: any of "error",
         "dimension", "noise_level", "alignment" and "effective_rank". The error alone is far
         quicker, since it needs no curves.
-    max_rows : int or None, default=2000
+    max_rows : int or None, default=1000
         The most validation rows to analyse, drawn once at random. None means all.
     prefix : str, default="kernel"
         What the keys start with. Two monitors on one net need different prefixes.
@@ -92,7 +92,7 @@ class LayerMonitor(VersionedEstimator, Callback):
         every: int = 1,
         analysis: KernelRelevantDimension | None = None,
         record: Sequence[str] = ("error",),
-        max_rows: int | None = 2000,
+        max_rows: int | None = 1000,
         prefix: str = "kernel",
     ) -> None:
         self.layers = layers
