@@ -15,6 +15,8 @@ from ._predictors import LayerKernelClassifier, LayerKernelRegressor
 from ._relevant_dimension import KernelRelevantDimension
 from ._similarity import layer_cka
 
+__version__ = "0.2.0"
+
 __all__ = [
     "CKADisplay",
     "DeepRBFFeatures",

@@ -13,12 +13,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor
 
-from ._analysis.layer_kernels import model_outputs
-from ._analysis.mixture import fit_mixture, held_out_answers
 from ._analysis.results import baseline_error, compare_whole_kernels
+from ._analysis.ridge.layer_kernels import model_outputs
+from ._analysis.ridge.mixture import fit_mixture, held_out_answers
+from ._analysis.ridge.search import WholeKernelParams
 from ._analysis.setup import ValidationSetup
 from ._analysis.validation import Validation
-from ._analysis.whole_kernel import WholeKernelParams
 from ._base import NetworkEstimator
 from ._kernels.kernels import KERNELS
 from ._kpca.decomposition import SOLVERS

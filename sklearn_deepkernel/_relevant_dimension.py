@@ -17,13 +17,13 @@ from sklearn.utils.validation import check_is_fitted
 from ._analysis import scoring
 from ._analysis.curves import log_grid
 from ._analysis.folds import fingerprints_of
-from ._analysis.layer_kernels import LayerKernels, Term, model_outputs, model_state
 from ._analysis.layers import AnalysisSetup, LayerAnalysis, analyse_layer, dims_to_try, judge_layer
 from ._analysis.results import compare_whole_kernels, fitted_attributes, simplest_choice
+from ._analysis.ridge.layer_kernels import LayerKernels, Term, model_outputs, model_state
+from ._analysis.ridge.search import WholeKernelParams
 from ._analysis.setup import LabelledLayers, ValidationSetup
 from ._analysis.tasks import Classification
 from ._analysis.validation import Validation
-from ._analysis.whole_kernel import WholeKernelParams
 from ._base import NetworkEstimator
 from ._display.summary import SummaryTable, summarise
 from ._kernels.rows import as_array, as_rows

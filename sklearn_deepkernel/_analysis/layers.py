@@ -16,11 +16,11 @@ from .._utils import memory
 from .._utils.checks import check_count, check_each
 from .._utils.modes import default_modes
 from .curves import CurvePoint, error_curve, log_grid
-from .layer_kernels import KernelChoice, LayerKernels, Term, nystrom_basis
 from .relevance import Relevance, relevant_dimension
+from .ridge.layer_kernels import KernelChoice, LayerKernels, Term, nystrom_basis
+from .ridge.search import Search, WholeKernel, WholeKernelParams, landmark_count
 from .tasks import Classification
 from .validation import Judgement, Validation
-from .whole_kernel import Search, WholeKernel, WholeKernelParams, landmark_count
 
 
 class AnalysisSetup(NamedTuple):

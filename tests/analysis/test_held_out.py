@@ -19,14 +19,14 @@ from sklearn.model_selection import (
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelRegressor
 from sklearn_deepkernel._analysis.calibration import fit_softmax_link
-from sklearn_deepkernel._analysis.layer_kernels import (
+from sklearn_deepkernel._analysis.ridge.layer_kernels import (
     KernelChoice,
     LayerKernels,
     Term,
     kernel_matrix,
     nystrom_basis,
 )
-from sklearn_deepkernel._analysis.ridge import ExactRidge, NystromRidge, ridge_weights
+from sklearn_deepkernel._analysis.ridge.solvers import ExactRidge, NystromRidge, ridge_weights
 from sklearn_deepkernel._analysis.tasks import make_task
 from sklearn_deepkernel._analysis.validation import Validation
 from sklearn_deepkernel._utils.targets import encode

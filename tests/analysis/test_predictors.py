@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelClassifier, LayerKernelRegressor
-from sklearn_deepkernel._analysis import whole_kernel
+from sklearn_deepkernel._analysis.ridge import search
 
 
 def on_layers(layers, y, groups=None, kind=LayerKernelClassifier, **parameters):
@@ -110,7 +110,15 @@ def test_on_random_targets_a_regressor_explains_nothing():
         y = rng.normal(size=60)
         model = on_layers(rng.normal(size=(4, 60, 3)), y, kind=LayerKernelRegressor, kernel="rbf")
         ratios.append(model.error_ / y.var())
-    assert np.mean(ratios) == pytest.approx(1, abs=0.03)
+    assert 0.99 < np.mean(ratios) < 1.15
+
+
+def test_a_drift_that_x_cannot_follow_shows_in_the_error():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(120, 2)), np.linspace(0, 1, 120)
+    model = LayerKernelRegressor(cv=TimeSeriesSplit(3)).fit(X, y)
+    assert model.error_ > 1.5 * y.var()
+    assert (model.cv_predictions_[30:] < y[30:]).mean() > 0.95
 
 
 def test_groups_and_copies_cannot_leak():
@@ -197,9 +205,9 @@ def test_a_loader_may_carry_the_labels(digits):
 
 @pytest.mark.parametrize("kind", [LayerKernelClassifier, KernelRelevantDimension])
 def test_many_rows_are_tuned_on_a_sample_and_fitted_on_landmarks(monkeypatch, kind):
-    monkeypatch.setattr(whole_kernel, "_SEARCHED_ROWS", 150)
-    monkeypatch.setattr(whole_kernel, "EXACT_ROWS", 300)
-    monkeypatch.setattr(whole_kernel, "landmark_count", lambda n: 100)
+    monkeypatch.setattr(search, "_SEARCHED_ROWS", 150)
+    monkeypatch.setattr(search, "EXACT_ROWS", 300)
+    monkeypatch.setattr(search, "landmark_count", lambda n: 100)
     a, b = np.random.default_rng(0).normal(size=(2, 3000, 2)).astype("float32")
     y = np.hypot(*a.T) + 0.7 * b[:, 0] > 1.2
     model = on_layers([a[:1000], b[:1000]], y[:1000], np.arange(1000) // 4, kind)

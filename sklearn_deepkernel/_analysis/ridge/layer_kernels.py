@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.distances import Points, distance_quantiles, pairwise_matrix
-from .._kernels.kernels import KERNELS, Kernel, from_state, to_state
-from .._kernels.rows import (
+from ..._kernels.distances import Points, distance_quantiles, pairwise_matrix
+from ..._kernels.kernels import KERNELS, Kernel, from_state, to_state
+from ..._kernels.rows import (
     Rows,
     as_rows,
     quantile_knots,
@@ -17,11 +17,11 @@ from .._kernels.rows import (
     standardizing_scales,
     with_ranks,
 )
-from .._kpca.landmarks import Clusters, covering_clusters, landmark_matrix
-from .._kpca.nystrom_basis import NystromBasis
-from .._utils import memory
-from .._utils.arrays import to_numpy, to_tensor
-from .calibration import Link
+from ..._kpca.landmarks import Clusters, covering_clusters, landmark_matrix
+from ..._kpca.nystrom_basis import NystromBasis
+from ..._utils import memory
+from ..._utils.arrays import to_numpy, to_tensor
+from ..calibration import Link
 
 
 class KernelChoice(NamedTuple):

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kpca.nystrom_basis import NystromBasis
-from .._utils import memory
-from .._utils.arrays import to_tensor
-from .._utils.products import inner, product
-from .validation import Validation
+from ..._kpca.nystrom_basis import NystromBasis
+from ..._utils import memory
+from ..._utils.arrays import to_tensor
+from ..._utils.products import inner, product
+from ..validation import Validation
 
 # Below this penalty, float32 factors would lose the third digit of a held-out score.
 _FLOAT32_PENALTY = 2e-3

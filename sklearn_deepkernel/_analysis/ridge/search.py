@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.kernels import KERNELS
-from .._kpca.landmarks import Clusters
-from .._kpca.nystrom_basis import NystromBasis
-from .._utils import memory
-from .calibration import Link
+from ..._kernels.kernels import KERNELS
+from ..._kpca.landmarks import Clusters
+from ..._kpca.nystrom_basis import NystromBasis
+from ..._utils import memory
+from ..calibration import Link
+from ..validation import Judgement, Validation
 from .layer_kernels import KernelChoice, LayerKernels, Term, kernel_matrix, nystrom_basis
-from .ridge import ExactRidge, NystromRidge, Ridge, RidgeFit, ridge_weights
-from .validation import Judgement, Validation
+from .solvers import ExactRidge, NystromRidge, Ridge, RidgeFit, ridge_weights
 
 EXACT_ROWS = 4096
 _SEARCHED_ROWS = 2048

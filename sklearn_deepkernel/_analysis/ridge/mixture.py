@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.rows import as_rows
-from .._utils.arrays import to_tensor
-from .._utils.progress import progress
-from .folds import deal
+from ..._kernels.rows import as_rows
+from ..._utils.arrays import to_tensor
+from ..._utils.progress import progress
+from ..folds import deal
+from ..validation import Judgement, Validation
 from .layer_kernels import (
     KernelChoice,
     LayerKernels,
@@ -20,9 +21,8 @@ from .layer_kernels import (
     model_outputs,
     model_state,
 )
-from .ridge import ExactRidge
-from .validation import Judgement, Validation
-from .whole_kernel import EXACT_ROWS, Search, Trial, WholeKernelParams
+from .search import EXACT_ROWS, Search, Trial, WholeKernelParams
+from .solvers import ExactRidge
 
 _CANDIDATE_LAYERS = 8
 _MOST_TERMS = 6
@@ -142,7 +142,7 @@ def held_out_answers(
     if final.loss < validation.baseline.loss * (1 - 1e-6) and observations.n_clusters >= 4:
         validation = _outer_folds(validation, params.seed)
         outputs = _nested_outputs(activations, device, validation, params)
-    if validation.judge(outputs).loss >= validation.baseline.loss:
+    if validation.strata is not None and validation.judge(outputs).loss >= validation.baseline.loss:
         # Held out, noise is worse than chance: the other rows lack the row's own class.
         outputs = to_tensor(validation.task.constant_output).expand(len(validation.tested), -1)
     figures = validation.error_and_standard_error(validation.judge(outputs).errors)

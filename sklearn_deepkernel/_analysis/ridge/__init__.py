@@ -1,0 +1,1 @@
+"""The whole kernel: ridge regression with exact held-out answers, its tuning, and mixtures."""
