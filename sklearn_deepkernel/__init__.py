@@ -2,6 +2,7 @@
 
 from ._activations import LayerActivations, list_layers, read_layers
 from ._cache import clear_cache
+from ._comparison import NetworkComparison
 from ._deep_kernel import deep_kernel
 from ._display.cka import CKADisplay
 from ._display.error_curve import ErrorCurveDisplay
@@ -28,6 +29,7 @@ __all__ = [
     "LayerKernelRegressor",
     "LayerMonitor",
     "LayerProfileDisplay",
+    "NetworkComparison",
     "SpectrumDisplay",
     "SupervisedKernelInit",
     "clear_cache",

@@ -1,117 +1,139 @@
-"""The table that a person reads, as text and as HTML."""
+"""The summary of an analysis."""
 
-import html
-import textwrap
 from typing import Any
 
 import numpy as np
 
-_HEADER = ("layer", "cv error", "at d", "train error", "relevant dim", "noise", "alignment")
+from . import fitted
+from .table import BEST, TIED, SummaryTable, tabulate
 
+__all__ = ["SummaryTable", "summarise"]
 
-class SummaryTable(str):
-    """Text that shows as itself at a prompt, and as an HTML table in a notebook."""
-
-    markup: str
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        return self.markup
-
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        return str, (str(self),)
+_POOLINGS = {
+    "flatten": "Flattened, with every value kept",
+    "mean": "Averaged over positions",
+    "first": "Read at the first token",
+    "last": "Read at the last token",
+    "tokens": "Read token by token",
+    "callable": "Pooled by your function",
+}
 
 
 def summarise(analysis: Any) -> SummaryTable:
-    """Tabulate each layer at its lowest cross-validated error, with notes on how to read it."""
-    lines = [_line(analysis, i) for i in range(len(analysis.layers_))]
-    best, notes = analysis.layers_.index(analysis.best_layer_), _notes(analysis)
-    table = SummaryTable(_as_text(lines, best, notes))
-    table.markup = _as_html(lines, best, notes)
-    return table
+    """Tabulate each layer's error and relevant dimension, with notes on how to read them."""
+    layers = analysis.layers_
+    marks = [TIED if tied else " " for tied in fitted.ties(analysis)]
+    marks[analysis.best_index_] = BEST
+    columns = {
+        "layer": layers,
+        "held-out error": fitted.errors_text(analysis, analysis.errors_, analysis.errors_se_),
+        **(_early_errors if analysis.whole_kernel_ else _lowest_points)(analysis),
+        "relevant dimension": [_dimension(analysis, i) for i in range(len(layers))],
+    }
+    notes = [
+        *_verdict(analysis, TIED in marks),
+        fitted.rows_note(analysis, len(analysis.targets_)),
+        *_method(analysis),
+        *_reading(analysis),
+    ]
+    return tabulate(marks, columns, notes)
 
 
-def _figure(analysis: Any, error: float) -> str:
-    return f"{error:.1%}" if analysis.task_ == "classification" else f"{error:.3g}"
+def _early_errors(analysis: Any) -> dict[str, list[str]]:
+    """Show how simple the task is by the curves at one small number of components."""
+    j = np.abs(analysis.dims_ - fitted.PAPERS_DIMENSION).argmin()
+    errors = [fitted.error_text(analysis, error) for error in analysis.cv_errors_[:, j]]
+    return {f"with only {fitted.counted(analysis.dims_[j], 'component')}": errors}
 
 
-def _line(analysis: Any, i: int) -> tuple[str, ...]:
-    j = analysis.cv_errors_[i].argmin()
-    cv, se, train = (
-        _figure(analysis, errors[i, j])
-        for errors in (analysis.cv_errors_, analysis.cv_errors_se_, analysis.train_errors_)
-    )
-    bound = "" if analysis.dimension_reached_[i] else "≥ "
-    return (
-        analysis.layers_[i],
-        f"{cv} ± {se}",
-        str(analysis.dims_[j]),
-        train,
-        f"{bound}{analysis.relevant_dimensions_[i]}",
-        f"{analysis.noise_levels_[i]:.1%}",
-        f"{analysis.alignments_[i]:.2f}",
-    )
+def _lowest_points(analysis: Any) -> dict[str, list[str]]:
+    j = analysis.cv_errors_.argmin(axis=1)
+    errors = analysis.train_errors_[np.arange(len(j)), j]
+    # A curve that never falls below the baseline is lowest with no component at all.
+    constant = analysis.errors_ < analysis.cv_errors_.min(axis=1) * (1 - 1e-9)
+    errors = np.where(constant, analysis.baseline_error_, errors)
+    return {
+        "components used": [str(d) for d in np.where(constant, 0, analysis.dims_[j])],
+        "training error": [fitted.error_text(analysis, error) for error in errors],
+    }
 
 
-def _notes(analysis: Any) -> list[str]:
-    n, baseline = len(analysis.targets_), _figure(analysis, analysis.baseline_error_)
-    notes = [f"{n:,} rows, {analysis.task_}. Baseline error (d = 0): {baseline}."]
-    if analysis.beats_baseline_.any():
-        i = analysis.layers_.index(analysis.best_layer_)
-        error = analysis.cv_errors_[i, analysis.dims_ == analysis.best_n_components_][0]
-        notes.append(
-            f"Best: {analysis.best_layer_} with d = {analysis.best_n_components_} and "
-            f"sigma = {analysis.best_sigma_:.3g} ({_figure(analysis, error)}), the simplest choice "
-            "within one standard error of the lowest."
-        )
+def _dimension(analysis: Any, i: int) -> str:
+    dimension = analysis.relevant_dimensions_[i]
+    if not analysis.dimension_reached_[i]:
+        return f"≥ {dimension}"
+    intervals = getattr(analysis, "relevant_dimension_intervals_", None)
+    if intervals is None or intervals[i, 0] == intervals[i, 1]:
+        return str(dimension)
+    return f"{dimension} ({intervals[i, 0]} to {intervals[i, 1]})"
+
+
+def _verdict(analysis: Any, has_ties: bool) -> list[str]:
+    if not analysis.beats_baseline_.any():
+        return fitted.no_signal_notes(analysis, analysis.class_counts_)
+    if analysis.whole_kernel_:
+        reason = f"by its held-out {fitted.loss_name(analysis)}"
     else:
-        notes.append("No layer beats the baseline, so the best layer means little.")
-        counts = analysis.class_counts_
-        if counts is not None and analysis.class_weight is None and counts.max() > 2 * counts.min():
-            notes.append(
-                "The classes are unbalanced, so a good layer can tie with always guessing the "
-                "largest. Set class_weight='balanced' to tell them apart."
-            )
-    if not analysis.dimension_reached_.all():
-        notes.append("≥ marks a dimension that may lie further out; raise n_components to find it.")
-    if pooled := {how for how in analysis.pooling_.values() if how != "flatten"}:
-        notes.append(f"Pooling: {', '.join(sorted(map(str, pooled)))} (see pooling_).")
-    if analysis.solver_ == "nystrom":
-        error = np.max(analysis.approximation_errors_)
-        notes.append(f"Approximated by Nyström's method, with residuals up to {error:.1%}.")
-    if analysis.train_network:
-        notes.append("The template was trained on the other rows, so these are held out.")
-    elif analysis.module_ is not None:
-        notes.append(
-            "If the network never saw these rows, the errors tell which layer generalises. "
-            "If it was trained on them, they tell only what it has fitted."
+        d = analysis.best_n_components_
+        error = analysis.cv_errors_[analysis.best_index_, analysis.dims_ == d][0]
+        reason = (
+            f"with {fitted.counted(d, 'component')} and sigma = {analysis.best_sigma_:.3g} "
+            f"({fitted.error_text(analysis, error)}): the fewest within one standard error of the "
+            "lowest error"
         )
+    notes = [f"{BEST} Best: {analysis.best_layer_}, {reason}."]
+    if has_ties:
+        notes.append(f"{TIED} Tied: a paired test cannot tell it from the best.")
+    if not analysis.beats_baseline_.all():
+        useless = _named(analysis, ~analysis.beats_baseline_)
+        notes.append(f"Not clearly better than a constant answer: {useless}.")
     return notes
 
 
-def _as_text(lines: list[tuple[str, ...]], best: int, notes: list[str]) -> str:
-    widths = [max(map(len, column)) for column in zip(_HEADER, *lines, strict=True)]
+def _method(analysis: Any) -> list[str]:
+    notes = []
+    if not analysis.whole_kernel_:
+        notes.append(
+            "Each error is the lowest that a linear model reached on at most "
+            f"{fitted.counted(analysis.dims_[-1], 'kernel principal component')}. With all of "
+            "them, as by default, a layer may do much better."
+        )
+    notes.append(
+        "The relevant dimension counts the kernel principal components that carry the labels; "
+        "fewer is simpler. It grows with the rows, so compare it only on the same rows."
+    )
+    if not analysis.dimension_reached_.all():
+        remedy = "" if analysis.whole_kernel_ else "; raise n_components to find it"
+        notes.append(f"≥ marks a dimension that may lie further out{remedy}.")
+    if analysis.solver_ == "nystrom":
+        error = np.max(analysis.approximation_errors_)
+        notes.append(f"Approximated by Nyström's method, with residuals up to {error:.1%}.")
+    return notes
 
-    def aligned(cells: tuple[str, ...], mark: str = " ") -> str:
-        figures = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
-        return "  ".join([f"{mark} {cells[0].ljust(widths[0])}", *figures])
 
-    body = [aligned(line, "*" if i == best else " ") for i, line in enumerate(lines)]
-    rule = aligned(tuple("-" * width for width in widths))
-    return "\n".join([aligned(_HEADER), rule, *body, "", *(textwrap.fill(n, 88) for n in notes)])
+def _reading(analysis: Any) -> list[str]:
+    """Say how the layers became rows, and what the network's own training means for them."""
+    poolings = np.array([analysis.pooling_[layer] for layer in analysis.layers_])
+    notes = []
+    for how in dict.fromkeys(poolings.tolist()):
+        words = _POOLINGS.get(how) or how.replace("mean", "Averaged")  # As in "mean to 4x4".
+        notes.append(f"{words}: {_named(analysis, poolings == how)}.")
+    if analysis.standardized_.any():
+        notes.append(f"Standardised: {_named(analysis, analysis.standardized_)}.")
+    if analysis.train_network:
+        notes.append("The template was trained on the other rows, so these are held out.")
+    elif analysis.module_ is not None:
+        notes.append(fitted.UNSEEN_ROWS)
+    return notes
 
 
-def _as_html(lines: list[tuple[str, ...]], best: int, notes: list[str]) -> str:
-    def row(cells: tuple[str, ...], tag: str, bold: bool = False) -> str:
-        style = ' style="font-weight: bold"' if bold else ""
-        return f"<tr{style}>{''.join(f'<{tag}>{html.escape(c)}</{tag}>' for c in cells)}</tr>"
-
-    body = "".join(row(line, "td", i == best) for i, line in enumerate(lines))
-    # These classes stop MathJax from typesetting a name that has dollar signs.
-    return (
-        '<div class="tex2jax_ignore mathjax_ignore">'
-        f"<table><thead>{row(_HEADER, 'th')}</thead><tbody>{body}</tbody></table>"
-        f"<p>{'<br>'.join(map(html.escape, notes))}</p></div>"
+def _named(analysis: Any, chosen: np.ndarray) -> str:
+    """Name some layers briefly, with a run of neighbours as its two ends."""
+    layers = analysis.layers_
+    if chosen.all() and len(layers) > 1:
+        return "all layers"
+    runs = np.flatnonzero(np.diff(np.r_[False, chosen, False])).reshape(-1, 2)
+    return ", ".join(
+        f"{layers[start]} to {layers[end - 1]}" if end - start > 3 else ", ".join(layers[start:end])
+        for start, end in runs
     )

@@ -1,0 +1,78 @@
+"""Every layer of every network beside the best one, on the same held-out rows."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.special
+
+from .._analysis.significance import Observations
+
+_COVERAGE = 0.95
+
+
+class Judged(NamedTuple):
+    """What is kept of a network. Each field has an entry for each of its layers."""
+
+    layer: np.ndarray
+    error: np.ndarray
+    error_se: np.ndarray
+    n_parameters: np.ndarray
+    ms_per_row: np.ndarray
+    row_errors: np.ndarray
+    losses: np.ndarray
+
+
+def compared(
+    networks: Mapping[Any, Judged], observations: Observations, baseline: np.ndarray
+) -> dict[str, Any]:
+    """Return the attributes that compare the networks. `NetworkComparison` documents them.
+
+    `baseline` has the rows' losses under the best constant answer.
+    """
+    joined = Judged(*map(np.concatenate, zip(*networks.values(), strict=True)))
+    names = np.repeat(np.fromiter(networks, object), [len(one.layer) for one in networks.values()])
+    loss = observations.mean(joined.losses)
+    best = int(loss.argmin())
+    differences = joined.row_errors - joined.row_errors[best]
+    difference, margin = observations.mean(differences), _margins(differences, observations)
+    tied = observations.tied_with(joined.losses, best)
+    return {
+        "results_": {
+            "network": names,
+            "layer": joined.layer,
+            "error": joined.error,
+            "error_se": joined.error_se,
+            "difference": difference,
+            "difference_low": difference - margin,
+            "difference_high": difference + margin,
+            "loss": loss,
+            "tied_with_best": tied,
+            "beats_baseline": observations.beats(joined.losses, baseline, len(loss)),
+            "n_parameters": joined.n_parameters,
+            "ms_per_row": joined.ms_per_row,
+        },
+        "losses_": joined.losses,
+        "row_errors_": joined.row_errors,
+        "best_index_": best,
+        "best_network_": names[best],
+        "best_layer_": str(joined.layer[best]),
+        "cheapest_index_": int(np.lexsort((loss, joined.n_parameters, ~tied))[0]),
+    }
+
+
+def _margins(differences: np.ndarray, observations: Observations) -> np.ndarray:
+    """Return the half-widths of the intervals for the mean differences."""
+    t = scipy.special.stdtrit(max(observations.n_clusters - 1, 1), (1 + _COVERAGE) / 2)
+    return t * observations.standard_error(differences)
+
+
+def flattery_of_choosing(
+    networks: Mapping[Any, Judged], observations: Observations, seed: int
+) -> float:
+    """Estimate by how much the best network's error is low because it was chosen as the best."""
+    lines = [(one, observations.mean(one.losses).argmin()) for one in networks.values()]
+    errors = np.stack([one.row_errors[layer] for one, layer in lines])
+    losses = np.stack([one.losses[layer] for one, layer in lines])
+    apparent = observations.mean(errors[observations.mean(losses).argmin()])
+    return max(observations.error_of_choosing(errors, losses, seed) - float(apparent), 0.0)
