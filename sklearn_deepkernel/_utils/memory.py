@@ -1,6 +1,7 @@
 """How much memory a job may use, and the refusal when that is too little."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ CPU = torch.device("cpu")
 _MIB = 2**20
 # Asking the system costs more than a job of this size.
 _NEGLIGIBLE = 32 * _MIB
+# Dask kills a worker at 95% of its limit.
+_DASK_SHARE = 0.9
 
 
 def block_rows(row_bytes: int) -> int:
@@ -57,37 +60,60 @@ def require(n_bytes: int, what: str, remedy: str, device: torch.device = CPU) ->
 
 
 def available(device: torch.device = CPU) -> int:
-    """Return the bytes that can still be allocated, within any container or process limit."""
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
-    free = [psutil.virtual_memory().available]
+    """Return the bytes that can still be allocated, within any container, worker or process limit.
+
+    An accelerator that reports no memory of its own, as Apple's, shares the host's.
+    """
+    if hasattr(backend := torch.get_device_module(device), "mem_get_info"):
+        idle = backend.memory_reserved(device) - backend.memory_allocated(device)
+        return backend.mem_get_info(device)[0] + idle
+    process = psutil.Process()
+    used = process.memory_info()
+    free = [psutil.virtual_memory().available, *_left_in_dask_worker(used.rss)]
     if psutil.LINUX:
-        process = psutil.Process()
         address_space = process.rlimit(psutil.RLIMIT_AS)[0]
         if address_space != psutil.RLIM_INFINITY:
-            free.append(address_space - process.memory_info().vms)
-        free.extend(_left_in_cgroups(Path("/")))
+            free.append(address_space - used.vms)
+        free.extend(_left_in_cgroups(Path("/"), used.rss))
     return max(0, min(free))
 
 
-def _left_in_cgroups(root: Path) -> Iterator[int]:
+def _left_in_dask_worker(resident: int) -> Iterator[int]:
+    """Yield what is left under the ``memory_limit`` of the Dask worker that runs this task."""
+    if (distributed := sys.modules.get("distributed")) is None:
+        return
+    try:
+        limit = distributed.get_worker().memory_manager.memory_limit
+    except ValueError:  # This is no worker.
+        return
+    if limit:
+        yield int(_DASK_SHARE * limit) - resident
+
+
+def _left_in_cgroups(root: Path, resident: int) -> Iterator[int]:
     """Yield what is left under each control group's limit. psutil sees only the host."""
     mount = root / "sys/fs/cgroup"
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
+    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/", "0:memory:/"]:
         _, controller, path = line.split(":", 2)
         if controller == "":
             limit_file, used_keys = "memory.max", ("anon", "shmem")
-        elif controller == "memory":
+        elif "memory" in controller.split(","):
             limit_file, used_keys = "memory.limit_in_bytes", ("total_rss", "total_shmem")
         else:
             continue
         own = Path(path.lstrip("/"))
         for group in (mount / controller / part for part in (own, *own.parents)):
-            file = group / limit_file
-            if file.exists() and (limit := file.read_text().strip()) != "max":
-                stat = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-                yield int(limit) - sum(int(stat.get(key, 0)) for key in used_keys)
+            if (limit := _read(group / limit_file)).isdigit():
+                stat = dict(map(str.split, _read(group / "memory.stat").splitlines()))
+                yield int(limit) - (sum(int(stat.get(key, 0)) for key in used_keys) or resident)
+
+
+def _read(file: Path) -> str:
+    """Return a system file's text, or nothing. Sandboxes leave out or forbid any of them."""
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:

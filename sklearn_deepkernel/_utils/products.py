@@ -1,10 +1,15 @@
 """The matrix products that all large arithmetic goes through."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 # Multiply-adds below which preparing a oneDNN kernel costs more than it saves.
 _LARGE_PRODUCT = 2**24
+_ROUNDED = ("tf32", "bf16")
+_ONEDNN: Any = torch.backends.mkldnn
 
 
 def inner(A: Tensor, B: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -12,16 +17,19 @@ def inner(A: Tensor, B: Tensor, bias: Tensor | None = None) -> Tensor:
 
     It is fastest when A is contiguous and is the larger of the two.
     """
+    large = A.dtype == torch.float32 and A.is_cpu and A.numel() * len(B) >= _LARGE_PRODUCT
+    if large and not _cpu_rounds(_ONEDNN.conv.fp32_precision, convolution=True):
+        return _as_convolution(A, B, bias)
     if products_are_rounded(A):
         return inner(A.double(), B.double(), None if bias is None else bias.double()).float()
-    if A.dtype == torch.float32 and A.is_cpu and A.numel() * len(B) >= _LARGE_PRODUCT:
-        return _as_convolution(A, B, bias)
     return torch.nn.functional.linear(A, B, bias)
 
 
 def product(A: Tensor, B: Tensor) -> Tensor:
     """Return ``A @ B`` at the full precision of the dtype, for operands in any layout."""
-    return (A.double() @ B.double()).float() if products_are_rounded(A) else A @ B
+    if not products_are_rounded(A):
+        return A @ B
+    return inner(A, B.T) if B.ndim == 2 else (A.double() @ B.double()).float()
 
 
 def symmetric_matmul(symmetric: Tensor, vectors: Tensor) -> Tensor:
@@ -32,11 +40,24 @@ def symmetric_matmul(symmetric: Tensor, vectors: Tensor) -> Tensor:
 
 
 def products_are_rounded(A: Tensor) -> bool:
-    """Tell whether the user let torch round such a tensor to TF32 or bfloat16 in products."""
+    """Tell whether torch, with the user's leave, rounds such a tensor to TF32 or bfloat16."""
     if A.dtype != torch.float32:
         return False
-    backend = torch.backends.cuda if A.is_cuda else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("tf32", "bf16")
+    if A.is_cpu:
+        return _cpu_rounds(_ONEDNN.matmul.fp32_precision)
+    backend = torch.backends.cuda if A.is_cuda else _ONEDNN
+    return backend.matmul.fp32_precision in _ROUNDED
+
+
+@functools.cache
+def _cpu_rounds(precision: str, convolution: bool = False) -> bool:
+    """Try a product under the present setting: few processors can use the leave to round."""
+    if precision not in _ROUNDED:
+        return False
+    identity = torch.eye(256, dtype=torch.float32, device="cpu")
+    fine = identity * (1 + 2**-20)
+    found = _as_convolution(fine, identity, None) if convolution else fine @ identity
+    return not torch.equal(found, fine)
 
 
 def _as_convolution(A: Tensor, B: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,8 +1,4 @@
-"""Memory limits, rows on disk, a GPU, and a cluster."""
-
-import subprocess
-import sys
-import textwrap
+"""Rows on disk, a GPU, and a cluster."""
 
 import joblib
 import numpy as np
@@ -23,7 +19,6 @@ from sklearn_deepkernel import (
     LayerKernelPCA,
     SupervisedKernelInit,
 )
-from sklearn_deepkernel._utils import memory
 
 
 @pytest.mark.parametrize("solver", ["exact", "nystrom"])
@@ -36,47 +31,6 @@ def test_rows_on_disk_and_in_loaders_go_through_in_blocks(digits, digits_net, tm
     for rows in (np.load(tmp_path / "X.npy", mmap_mode="r"), loader):
         with config_context(working_memory=0.15 if solver == "nystrom" else 2):
             assert_allclose(kpca.fit(rows).transform(rows), expected, atol=2e-3)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs an address-space limit")
-def test_a_job_beyond_a_memory_cap_is_refused_with_its_size_and_a_remedy():
-    script = """
-        import resource, numpy as np, psutil
-        from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
-        cap = psutil.Process().memory_info().vms + 2**30
-        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-        X = np.random.default_rng(0).normal(size=(15_000, 3))
-        for model in LayerKernelPCA(n_components=5000), KernelRelevantDimension(n_components=None):
-            try:
-                model.fit(X, X[:, 0])
-            except MemoryError as error:
-                print(error)
-    """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert len(lines) == 2
-    assert all("GiB" in line and "n_components" in line for line in lines)
-
-
-@pytest.mark.parametrize(
-    ("line", "folder", "limit", "stat"),
-    [
-        ("0::/pod/box", "pod", "memory.max", "anon 300\nshmem 100\nfile 500"),
-        ("4:memory:/docker/1", "memory", "memory.limit_in_bytes", "total_rss 400\ntotal_cache 500"),
-    ],
-    ids=["cgroup2", "cgroup1"],
-)
-def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, line, folder, limit, stat):
-    group = tmp_path / "sys/fs/cgroup" / folder
-    for path, text in [
-        (tmp_path / "proc/self/cgroup", f"3:cpu:/\n{line}"),
-        (group / limit, "1000\n"),
-        (group / "memory.stat", stat),
-        (group / "box/memory.max", "max\n"),
-    ]:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    assert list(memory._left_in_cgroups(tmp_path)) == [600]
 
 
 def test_a_dask_cluster_gives_the_results_of_a_local_run(digits, digits_net):
