@@ -215,7 +215,7 @@ def test_many_rows_are_tuned_on_a_sample_and_fitted_on_landmarks(monkeypatch, ki
     assert model.solver_ == "nystrom"
     if kind is LayerKernelClassifier:
         assert model.error_ == pytest.approx(fresh, abs=0.015)
-        assert fresh < 0.04
+        assert fresh < model.errors_.min() / 3
     else:
         assert model.errors_[model.best_index_] == pytest.approx(fresh, abs=0.04)
 
