@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -90,8 +90,7 @@ class LayerExtractor:
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Settle how the layers are read. Only a template uses y, or more than two rows."""
         source, _ = self._fit(X, y, None, groups, any_order=y is None)
-        with self._reader(source) as reader:
-            sample = reader.read([source.sample()])
+        sample = self._reader(source).read([source.sample()])
         self.widths = {name: rows.shape[1] for name, rows in sample.items()}
         return self
 
@@ -269,8 +268,8 @@ class LayerExtractor:
         found = self._at_hand(source)
         labels = source.labels
         if rest := [name for name in self.plan["layers"] if name not in found]:
-            with self.select(rest)._reader(source) as reader:
-                read, labels = Pass(reader, source, tokens, self._key, self.verbose).whole()
+            reader = self.select(rest)._reader(source)
+            read, labels = Pass(reader, source, tokens, self._key, self.verbose).whole()
         for name, rows in found.items():
             if isinstance(rows, Tensor) and memory.fits(len(found) * rows.nbytes, device):
                 found[name] = rows.to(device)
@@ -291,8 +290,8 @@ class LayerExtractor:
         source = self._open(X, any_order=any_order)
         found = self._at_hand(source)
         if len(found) < len(self.plan["layers"]):
-            with self._reader(source) as reader:
-                yield from Pass(reader, source, tokens, self._key, self.verbose).blocks(self.widths)
+            reader = self._reader(source)
+            yield from Pass(reader, source, tokens, self._key, self.verbose).blocks(self.widths)
         elif not all(isinstance(rows, Tensor) for rows in found.values()):
             yield found, source.labels
         else:
@@ -309,11 +308,16 @@ class LayerExtractor:
     def _tokens(self, y: Any = None, *, labelled: bool = False) -> Tokens | None:
         return Tokens(self.plan, y, labelled=labelled) if self.plan["tokens"] else None
 
-    @contextmanager
-    def _reader(self, source: Source) -> Iterator[Reader]:
-        with nullcontext() if self.module is None else self.replicas.borrow(self.module) as module:
-            bound = None if module is None else source.bind(module)
-            yield Reader(bound, self.plan, self.compute_device, self.batch_size)
+    def _reader(self, source: Source) -> Reader:
+        @contextmanager
+        def borrow() -> Iterator[nn.Module | None]:
+            if self.module is None:
+                yield None
+            else:
+                with self.replicas.borrow(self.module) as twin:
+                    yield source.bind(twin)
+
+        return Reader(borrow, self.plan, self.compute_device, self.batch_size)
 
     def _key(self) -> _cache.Key:
         if self.module is None or self.train_network or not self.cache:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -35,16 +36,20 @@ class _NetworkError(ValueError):
 
 
 class Reader:
-    """Reads the planned layers of a module, or of X itself where there is no module."""
+    """Reads the planned layers of a module, or of X itself where there is no module.
+
+    `borrow` lends a replica of the module for each call of `read`, so that none inherits what the
+    network changed in itself, as BigBird switches its attention on meeting a short row.
+    """
 
     def __init__(
-        self, module: nn.Module | None, plan: Plan, device: torch.device, batch_size: int | str
+        self,
+        borrow: Callable[[], AbstractContextManager[nn.Module | None]],
+        plan: Plan,
+        device: torch.device,
+        batch_size: int | str,
     ) -> None:
-        self.plan, self.device, self._batch_size = plan, device, batch_size
-        if module is None:
-            self._feeder = Feeder(nn.Identity(), plan["casts"], device, plan["dtype"])
-        else:
-            self._feeder = Feeder(module, plan["casts"], device)
+        self.plan, self.device, self._borrow, self._batch_size = plan, device, borrow, batch_size
         names = {Site(*layer["site"]): name for name, layer in plan["layers"].items()}
         self._of_inputs = {site: name for site, name in names.items() if site[:3] == INPUT[:3]}
         self._inner = {site: name for site, name in names.items() if site not in self._of_inputs}
@@ -66,8 +71,14 @@ class Reader:
 
         `advance` is told of the rows that have gone through the network.
         """
-        self._advance = advance
-        batches, n_slots = self._numbered(batches)
+        with self._borrow() as module:
+            dtype = self.plan["dtype"] if module is None else None
+            runs = nn.Identity() if module is None else module
+            self._feeder = Feeder(runs, self.plan["casts"], self.device, dtype)
+            self._advance = advance
+            return self._read(*self._numbered(batches))
+
+    def _read(self, batches: list[Batch], n_slots: int) -> Block:
         found: Block = {}
         try:
             for site, name in self._of_inputs.items():

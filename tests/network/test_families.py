@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 from reading import assert_close, fit_read, read, read_all
+from sklearn import config_context
 from torch import nn
 
 from sklearn_deepkernel import LayerActivations
@@ -118,13 +119,15 @@ def test_a_network_that_switches_its_attention_on_short_rows_is_read_afresh():
     rows, layer = texts([21, 5, 25, 18]), "encoder.layer.1"
     right = torch.stack([copy.deepcopy(model)(row[None])[0][0].mean(dim=0) for row in rows])
     reader = LayerActivations(model, layer=layer).fit(padded(rows))
-    for _ in range(2):
-        assert_close(reader.transform(padded(rows)), right)
+    for megabytes in (1024, 0.01):  # All rows are sorted at once, or two at a time.
+        with config_context(working_memory=megabytes):
+            assert_close(reader.transform(padded(rows)), right)
 
 
+@pytest.mark.parametrize("window", [4, 16, 32])
 @pytest.mark.parametrize("family", ["longformer", "led"])
-def test_padding_inside_the_network_is_left_out_where_x_has_no_mask(family):
-    model, ids = tiny(family), torch.stack(texts([5] * 4))
+def test_padding_inside_the_network_is_left_out_where_x_has_no_mask(family, window):
+    model, ids = tiny(family, attention_window=window), torch.stack(texts([5] * 4))
     layer = "encoder.layer.1" if family == "longformer" else "encoder.layers.1"
     extractor, reading = fit_read(model, ids, layers=layer)
     run = model.get_encoder() if family == "led" else model
