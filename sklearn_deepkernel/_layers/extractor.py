@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import _cache
 from .._inputs.sources import Source, count_rows, join_labels, take_rows
 from .._inputs.tables import Labels, Table
-from .._models.copies import Replicas, eval_copy, place_for_copy, replica
+from .._models.copies import Replicas, eval_copy, replica, weights_of
 from .._models.feeding import device_of
 from .._models.steps import first_source, later_source
 from .._models.templates import at_hand, check_template, train
@@ -23,6 +23,7 @@ from .._models.unwrapping import unwrap
 from .._utils import memory
 from .._utils.arrays import to_numpy
 from .._utils.checks import check_count, check_flag, resolve_device, resolve_dtype
+from .._utils.devices import place_for_copy
 from .._utils.output import stack_blocks
 from .matrices import matrices_at_hand, plan_without_network
 from .names import as_requests, is_glob
@@ -257,7 +258,7 @@ class LayerExtractor:
         else:
             transformers, module = unwrap(self.network, X, self.search if self.cache else None)
             self.transformers = copy.deepcopy(transformers)
-        self.module = eval_copy(module, device or place_for_copy(module))
+        self.module = eval_copy(module, device or place_for_copy(weights_of(module)))
         self.search = _cache.search_key(self.search, module, self.pooling)
 
     def _open(self, X: Any, *, any_order: bool) -> Source:

@@ -74,7 +74,7 @@ def _on_disk(blocks: Iterable[Block]) -> Block:
         mapped = {}
         for name, file in files.items():
             file.flush()
-            values = np.memmap(file, dtype=last[name].dtype, mode="c")
+            values = np.memmap(file, dtype=last[name].dtype, mode="r+")
             mapped[name] = to_tensor(values.reshape(-1, last[name].shape[1]))
         return mapped
 

@@ -7,8 +7,7 @@ import itertools
 import operator
 import pickle
 import types
-import warnings
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import memory
-from .feeding import device_of
 from .linear import speed_up_linear_layers
 from .unwrapping import bare
 
@@ -214,17 +212,3 @@ def _copy_by_pickle(module: nn.Module, memo: dict[int, Any], closures: list[str]
     duplicate = unpickler.load()
     memo.update({id(part): part for part in unpickler.memo.copy().values()})
     return duplicate
-
-
-def place_for_copy(module: nn.Module) -> torch.device | None:
-    """Return the CPU if the copy cannot be where the network is; otherwise None."""
-    sizes = Counter[torch.device]()
-    for tensor in weights_of(module):
-        sizes[tensor.device] += tensor.numel() * tensor.itemsize
-    if full := [d for d in sizes if d.type == "cuda" and sizes[d] > memory.available(d)]:
-        warnings.warn(
-            f"{full[0]} has no room for a copy of the network, so it is read on the CPU. Keep "
-            "your network on the CPU and name the GPU as device, to have one copy there.",
-            stacklevel=2,
-        )
-    return memory.CPU if full or device_of(module).type == "mps" else None  # MPS has no float64.

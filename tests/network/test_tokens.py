@@ -8,7 +8,12 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from sklearn_deepkernel import read_layers
+from sklearn_deepkernel import (
+    KernelRelevantDimension,
+    LayerKernelClassifier,
+    LayerKernelPCA,
+    read_layers,
+)
 from sklearn_deepkernel._layers.tokens import is_token_targets
 
 LENGTHS = [5, 2, 7, 3, 5]
@@ -91,6 +96,26 @@ def test_answers_have_the_shape_of_the_targets(sentences, form):
     else:
         side = "left" if form == "left" else "right"
         np.testing.assert_array_equal(ids, pad_sequence(sentences, True, -100, side))
+
+
+@pytest.mark.parametrize("form", ["left", "ragged", "carried"])
+@pytest.mark.parametrize("estimator", [KernelRelevantDimension, LayerKernelClassifier])
+def test_estimators_learn_the_tags_and_answer_in_their_shape(estimator, form):
+    sentences = [torch.randint(1, 7, (3 + index % 4,)) for index in range(40)]
+    fitted = estimator(Tagger()).fit(*as_given(form, sentences))
+    X, y = as_given(form, sentences[:7])
+    assert fitted.classes_.tolist() == [0, 1, 2]
+    assert fitted.score(X, y) == (1 if estimator is LayerKernelClassifier else 0)
+    right, answers = [sentence % 3 for sentence in sentences[:7]], fitted.predict(X)
+    if form == "ragged":
+        assert answers == [row.tolist() for row in right]
+    else:
+        side = "left" if form == "left" else "right"
+        np.testing.assert_array_equal(answers, pad_sequence(right, True, -100, side))
+
+
+def test_a_transformer_keeps_one_row_for_each_sentence(sentences):
+    assert len(LayerKernelPCA(Tagger(), n_components=2).fit_transform(*encoded(sentences))) == 5
 
 
 def test_tags_may_be_text_and_x_may_be_the_representation():
