@@ -7,16 +7,18 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
+from torch import nn
 
 from ._cache import new_token
 from ._inputs.validation import validate
 from ._layers.extractor import LayerExtractor
 from ._migrations import FORMAT, migrate
-from ._models.copies import eval_copy, sharing_equal_weights
+from ._models.copies import eval_copy, sharing_equal_weights, weights_of
 from ._models.pickling import portable, pruned, with_plain_weights
 from ._models.pretrained import is_name
 from ._models.templates import clone_template
 from ._models.unwrapping import ends_in_skorch_net, split_network, takes_raw_rows
+from ._utils.devices import pack, supports, unpack
 
 _READING = ("pooling", "batch_size", "dtype", "device", "cache", "train_network", "random_state")
 
@@ -84,14 +86,21 @@ class NetworkEstimator(VersionedEstimator):
                 n_reached = max(layer["n_calls"] for layer in plan["layers"].values())
                 module = pruned(module, plan["calls"], n_reached)
             state["module_"] = sharing_equal_weights(module, original)
-        return state
+        held: dict[str, Any] = {
+            name: state[name] for name in ("network", "module_") if name in state
+        }
+        ends = (split_network(network)[1] for network in held.values())
+        modules = [end for end in ends if isinstance(end, nn.Module)]
+        return state | pack(held, (tensor for end in modules for tensor in weights_of(end)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(unpack(state))
         if (module := vars(self).get("module_")) is not None:
             self.module_: Any = eval_copy(module)  # In the pickle it shares the network's weights.
         if (stored := vars(self).get("_extractor")) is not None:
             self._extractor = LayerExtractor(**stored, module=self.module_)
+            if not supports(self._extractor.device):  # It was fitted on another machine.
+                self._extractor.device = None
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_extractor" in vars(self)

@@ -16,7 +16,7 @@ from .chunks import Prepared
 from .images import processed_images
 from .raw import as_rows, raw_fingerprints
 from .tables import Table, is_dict
-from .text import embedder_inputs, form_of, token_limit, tokenized
+from .text import check_texts, embedder_inputs, form_of, token_limit, tokenized
 
 _KINDS = {
     ("transformers", "PreTrainedTokenizerBase"): "text",
@@ -68,6 +68,7 @@ def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) 
         if len(getattr(X, "columns", ())) > 2:
             raise ValueError(f"X has {len(X.columns)} columns. Pass the one with the text, or two.")
         form = roles.get("text") or roles.setdefault("text", form_of(rows))
+        check_texts(rows, form)
         tokenizer = processor.tokenizer if kind == "sentences" else processor
         if kind == "sentences" and form != "words":
             prepare, options = embedder_inputs, (processor, form)

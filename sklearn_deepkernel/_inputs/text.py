@@ -50,7 +50,7 @@ def tokenized(
     """Yield the rows at these positions as token ids, padded on the right."""
     cut = CutRows(positions, f"{limit} tokens")
     for block in blocks(len(positions), _ROWS_AT_ONCE):
-        texts = _checked_texts(rows, positions[block], form)
+        texts = _texts(rows, positions[block], form)
         encoding = tokenizer(
             [_spaced(words, tokenizer) for words in texts] if form == "words" else texts,
             is_split_into_words=form == "words",
@@ -83,7 +83,7 @@ def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str)
     prompt, limit = model.prompts.get(model.default_prompt_name), model.max_seq_length
     cut = CutRows(positions, f"{limit} tokens")
     for block in blocks(len(positions), _ROWS_AT_ONCE):
-        texts = _checked_texts(rows, positions[block], form)
+        texts = _texts(rows, positions[block], form)
         if {"image", "audio", "video"} & set(model.modalities):  # It would download those.
             for position, text in zip(positions[block], texts, strict=True):
                 with naming_row(position):
@@ -103,20 +103,22 @@ def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str)
         yield table
 
 
-def _checked_texts(rows: Rows, positions: Sequence[int], form: str) -> list[Any]:
-    """Return the rows as a tokenizer takes them, or name the first that is of another form."""
-    texts: list[Any] = []
-    end = None if isinstance(positions, range) else _CHARACTERS_TO_TRY
-    for position in positions:
-        row = rows[position]
-        if form == "strings" and isinstance(row, str):
-            texts.append(str(row)[:end])
-        elif form != "strings" and _is_strings(row) and (form == "words" or len(row) == 2):
-            texts.append((list if form == "words" else tuple)(str(text)[:end] for text in row))
-        else:
+def check_texts(rows: Rows, form: str) -> None:
+    """Name the first row that is of another form, before any is read."""
+    for position, row in enumerate(rows):
+        several = form != "strings" and _is_strings(row) and (form == "words" or len(row) == 2)
+        if not (isinstance(row, str) if form == "strings" else several):
             with naming_row(position):
                 raise refuse_row(row, f"{_FORMS[form]} for each row, like the first row in fit")
-    return texts
+
+
+def _texts(rows: Rows, positions: Sequence[int], form: str) -> list[Any]:
+    """Return the rows as a tokenizer takes them."""
+    end = None if isinstance(positions, range) else _CHARACTERS_TO_TRY
+    if form == "strings":
+        return [str(rows[position])[:end] for position in positions]
+    kind = list if form == "words" else tuple
+    return [kind(str(text)[:end] for text in rows[position]) for position in positions]
 
 
 def _spaced(words: list[str], tokenizer: Any) -> list[str]:

@@ -20,6 +20,7 @@ from .unwrapping import preprocess
 
 # What a row such as a file's path takes while it is prepared cannot be known.
 _MOST_RAW_ROWS = 256
+_COMPANY = 62
 _OF_NUMBERS = ("images", "audio")
 
 
@@ -49,14 +50,13 @@ def _open(
     if isinstance(last, NeuralNet) or kind_of(last):
         steps = steps[:-1]
     else:
-        last = module if kind_of(module) else None
+        last = module  # A SentenceTransformer prepares its own rows.
+    kind = kind_of(last)
 
     def open_last(X: Any) -> Source:
-        if module is None or last is None:
-            pass
-        elif isinstance(last, NeuralNet):
+        if module is not None and isinstance(last, NeuralNet):
             X = fed_rows(last, module, X, any_order=any_order)
-        elif is_raw(X, text=kind_of(last) not in _OF_NUMBERS):
+        elif module is not None and kind and is_raw(X, text=kind not in _OF_NUMBERS):
             return processed(X, last, module, roles)
         return open_source(X, module, any_order=any_order)
 
@@ -77,7 +77,7 @@ def _in_chunks(X: Any, prepare: Callable[[Any], Source]) -> Source:
     is_table = len(getattr(X, "columns", ())) > 1 or getattr(X, "dtype", np.dtype("O")).kind == "f"
     if isinstance(pair, Table) and not is_table:
         size = min(size, _MOST_RAW_ROWS)
-    if n_rows <= size or pair.n_rows != 2 or _depends_on_company(part, pair, size):
+    if n_rows <= size or pair.n_rows != 2 or _depends_on_company(part, pair, n_rows):
         return prepare(X)
 
     def tables(positions: Sequence[int]) -> Iterator[Table]:
@@ -91,13 +91,13 @@ def _in_chunks(X: Any, prepare: Callable[[Any], Source]) -> Source:
     return Prepared(n_rows, tables)
 
 
-def _depends_on_company(part: Callable[[Sequence[int]], Source], pair: Source, size: int) -> bool:
+def _depends_on_company(part: Callable[[Sequence[int]], Source], pair: Source, n_rows: int) -> bool:
     """Tell steps that pad to the longest row or scale by the largest from those that only draw."""
     if not isinstance(pair, Table):
         return False
+    company = [0, 1, *np.linspace(2, n_rows - 1, _COMPANY, dtype=int)]
     alone, again, among = (
-        next(source.peek()).take(slice(2))
-        for source in (pair, part([0, 1]), part(range(min(max(size, 3), 32))))
+        next(source.peek()).take(slice(2)) for source in (pair, part([0, 1]), part(company))
     )
     return _close(alone, again) and not _close(alone, among)
 

@@ -128,7 +128,8 @@ def test_a_pipeline_prepares_many_files_a_few_at_a_time(form):
     "step", [lambda X: X.repeat(4, axis=1), lambda X: X.repeat(4, 1) / X.max()]
 )
 def test_chunks_never_change_what_a_step_gives(step):
-    X = np.random.default_rng(0).random((600, 3))
+    X = np.sort(np.random.default_rng(0).random((600, 3)), axis=0)
+    X[:100] = X[0]  # The first rows alone do not show what a step does.
     network = make_pipeline(FunctionTransformer(step), nn.Identity())
     with config_context(working_memory=0.1):
         assert_allclose(LayerActivations(network).fit_transform(X), step(X))
