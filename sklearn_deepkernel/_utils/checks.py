@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .devices import with_float64
+
 
 def _is_one_of(value: Any, options: Collection[str | None]) -> bool:
     return (value is None or isinstance(value, str)) and value in options
@@ -79,7 +81,7 @@ def resolve_device(device: Any) -> torch.device | None:
     """Return the device with its index, or None, and refuse one that is not there."""
     if device is None:
         return None
-    try:  # Parts of the arithmetic are always in float64, which Apple's GPUs lack.
-        return torch.empty(0, dtype=torch.float64, device=device).device
+    try:
+        return with_float64(torch.empty(0, device=device).device)
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise ValueError(f"device={device!r} cannot be used here: {error}") from error
