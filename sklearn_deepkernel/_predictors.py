@@ -66,7 +66,7 @@ class _LayerKernelPredictor(NetworkEstimator):
         setup = ValidationSetup(self._task, vars(self).get("class_weight"), self.cv, params.seed)
         X = self._validate(X, reset=True)
         data = setup.read(
-            extractor, X, self._check_y(y), groups, params.require_memory, fingerprints
+            extractor, X, self._check_y(y), groups, partial(_check, params), fingerprints
         )
         (activations, _, device, *_), validation = data.reading, data.validation
 
@@ -159,6 +159,19 @@ class _LayerKernelPredictor(NetworkEstimator):
 
     def _keep_held_out(self, outputs: Tensor, validation: Validation) -> None:
         raise NotImplementedError
+
+
+def _check(params: WholeKernelParams, validation: Validation) -> None:
+    params.require_memory(validation)
+    if (classes := validation.strata) is not None:
+        pairs = np.unique(classes * len(classes) + validation.clusters)
+        alone = np.bincount(pairs // len(classes))[classes] == 1
+        if alone.mean() > 0.5:
+            raise ValueError(
+                f"{alone.mean():.0%} of the rows have a class with only one distinct row or group. "
+                "Held out, it leaves nothing to learn that class from, so the model cannot be "
+                "tuned or calibrated. Each class needs at least 2."
+            )
 
 
 class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):

@@ -62,11 +62,12 @@ class ValidationSetup:
         X: Any,
         y: Any,
         groups: Any,
-        require_memory: Callable[[Validation], None],
+        check: Callable[[Validation], None],
         fingerprints: np.ndarray | None = None,
     ) -> LabelledLayers:
         """Check all that can be checked, and only then run the network.
 
+        `check` may refuse a validation, as soon as it is known.
         `fingerprints` are those of the user's rows, where X was made from them.
         """
         check_splitter(self.cv)
@@ -82,7 +83,7 @@ class ValidationSetup:
         if (y is not None or is_array_like(X) or split) and not is_token_targets(y):
             targets = encode(y, self.task)
             if count_rows(X) in (None, len(targets.values)):  # The extractor refuses the rest.
-                require_memory(self._validation(targets, rows, groups, None)[0])
+                check(self._validation(targets, rows, groups, None)[0])
 
         reading = extractor.fit_read(
             X,
@@ -105,7 +106,7 @@ class ValidationSetup:
             validation, held_out = self._of_tokens(
                 encode(reading.y, self.task), n, rows, groups, copies
             )
-        require_memory(validation)
+        check(validation)
         rows = np.arange(len(validation.clusters)) if rows is None else rows
         return LabelledLayers(reading, validation, held_out, rows if keeps_order(X) else None)
 

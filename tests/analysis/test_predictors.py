@@ -220,6 +220,12 @@ def test_many_rows_are_tuned_on_a_sample_and_fitted_on_landmarks(monkeypatch, ki
         assert model.errors_[model.best_index_] == pytest.approx(fresh, abs=0.04)
 
 
+def test_one_row_of_each_class_is_refused(digits):
+    first = np.unique(digits[1], return_index=True)[1]
+    with pytest.raises(ValueError, match="Each class needs at least 2"):
+        LayerKernelClassifier().fit(digits[0][first], digits[1][first])
+
+
 def test_a_job_past_memory_is_refused_before_the_network_runs():
     class Unreachable(nn.Module):
         def forward(self, x):
