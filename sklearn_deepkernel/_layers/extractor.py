@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import _cache
 from .._inputs.sources import Source, count_rows, join_labels, take_rows
 from .._inputs.tables import Labels, Table
-from .._models.copies import Replicas, eval_copy, replica, weights_of
+from .._models.copies import Replicas, eval_copy, weights_of
 from .._models.feeding import device_of
 from .._models.steps import first_source, later_source
 from .._models.templates import at_hand, check_template, train
@@ -224,11 +224,13 @@ class LayerExtractor:
             return plan_without_network(
                 survey, request, source if isinstance(source, Table) else None
             )
+
+        def try_module() -> Plan:
+            with self.replicas.borrow(module) as twin:
+                return plan_layers(source.bind(twin), survey, request)
+
         key = None if callable(self.pooling) else self._key()
-        return _cache.remember(
-            _cache.subkey(key, "plan", survey, request),
-            lambda: plan_layers(source.bind(replica(module)), survey, request),
-        )
+        return _cache.remember(_cache.subkey(key, "plan", survey, request), try_module)
 
     def _check_parameters(self) -> None:
         check_flag("train_network", self.train_network)

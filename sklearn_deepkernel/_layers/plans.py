@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from .._inputs.chunks import shapes
 from .._inputs.tables import ITEMS, Batch, Table
 from .._models.feeding import Casts, features_of
-from .._models.linear import speed_up_linear_layers
 from .._models.templates import DryRun
 from .axes import Axes, find_axes
 from .independence import RowCheck
@@ -146,7 +145,6 @@ def find_sites(probe: ShapeProbe, layers: list[str | int]) -> dict[str, Site]:
 
 def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
     """Try a replica on a few rows, find the layers asked for, and settle their pooling."""
-    speed_up_linear_layers(module)
     probe = ShapeProbe(module, survey.sample)
     sites = find_sites(probe, request.layers)
     lengths = find_paddings(probe, survey.rows, always_strip=request.always_strip)
