@@ -22,8 +22,7 @@ from .tracing import INPUT, Site, Value, capture
 
 # Larger batches are no faster.
 _MOST_ROWS = 2048
-# The widest tensor of a batch gets this part of a block. At four times that, ResNet-50 is a
-# third slower on a CPU, whose allocator then hands its memory back after every layer.
+# The widest tensor of a batch gets this part of a block. Larger ones cost a CPU page faults.
 _PARTS_OF_A_BLOCK = 16
 
 
@@ -251,7 +250,7 @@ def _with_length(tokens: Tensor, real: Tensor | None, length: int) -> Tensor:
     if longest > length:
         raise ValueError(
             f"A row has {longest} tokens, and pooling='flatten' was fitted on {length}. "
-            "Pad all rows to one length, or use pooling='mean'."
+            "Use pooling='mean', or fit on numbers that are padded to the longest row of all."
         )
     missing = max(0, length - tokens.shape[1])
     zeros = tokens.new_zeros((len(tokens), missing, *tokens.shape[2:]))
