@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from ._analysis.significance import Observations
 from ._analysis.tasks import make_task
-from ._analysis.validation import Validation
 from ._base import VersionedEstimator
 from ._comparing.costs import milliseconds_per_row, parameter_counts
 from ._comparing.differences import Judged, compared, flattery_of_choosing
@@ -260,9 +259,7 @@ class NetworkComparison(VersionedEstimator):
             )
         observations, so_far = Observations(*model._observations), judged | {name: found}
         task = make_task(encode(model.targets_, model._task), self.class_weight)
-        fitted = compared(
-            so_far, observations, Validation(task, observations.clusters).baseline.losses
-        )
+        fitted = compared(so_far, observations, task)
         best = model if fitted["best_network_"] == name else best
         shown = (
             "classes_",

@@ -1,14 +1,15 @@
 """The parameters and the time that a network needs to reach each of its layers."""
 
 import time
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.sources import count_rows, is_array_like, take_rows
-from .._inputs.tables import Batch, is_dict
+from .._inputs.tables import Batch
 from .._layers.extractor import LayerExtractor
 from .._layers.padding.grouping import n_rows_of
 from .._layers.padding.positions import real_positions
@@ -38,15 +39,11 @@ def milliseconds_per_row(extractor: LayerExtractor, X: Any) -> np.ndarray:
     module, plan = extractor.module, extractor.plan
     if module is None:
         return np.zeros(len(plan["layers"]))
-    if is_array_like(X) or (is_dict(X) and "sampling_rate" not in X):
-        n = count_rows(X) or 0
-        X = take_rows(X, np.linspace(0, n - 1, min(n, _SAMPLED_ROWS)).astype(int))
     source = later_source(X, module, extractor.transformers, extractor.roles, any_order=True)
     row = _typical_row(source.batches(_SAMPLED_ROWS), plan)
     with extractor.replicas.borrow(module) as replica:
-        reader = _TimedReader(
-            source.bind(replica), plan, extractor.compute_device, extractor.batch_size
-        )
+        borrow = partial(nullcontext, source.bind(replica))
+        reader = _TimedReader(borrow, plan, extractor.compute_device, extractor.batch_size)
         size = min(_TIMED_ROWS, reader.batch_size(row))
         batch = {name: tensor[[0] * size] for name, tensor in row.items()}
         return 1000 * np.minimum(reader.seconds(batch), reader.seconds(batch)) / size

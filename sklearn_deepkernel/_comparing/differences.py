@@ -7,8 +7,13 @@ import numpy as np
 import scipy.special
 
 from .._analysis.significance import Observations
+from .._analysis.tasks import Classification, Regression
+from .._analysis.validation import Validation
 
 _COVERAGE = 0.95
+# Row i's label is part of row j's model, and j's of i's. What such a pair adds to the two errors
+# is correlated, but a standard error takes it as independent, and so misses up to half of it.
+_VARIANCE_FACTOR = 2
 
 
 class Judged(NamedTuple):
@@ -24,19 +29,23 @@ class Judged(NamedTuple):
 
 
 def compared(
-    networks: Mapping[Any, Judged], observations: Observations, baseline: np.ndarray
+    networks: Mapping[Any, Judged], observations: Observations, task: Classification | Regression
 ) -> dict[str, Any]:
-    """Return the attributes that compare the networks. `NetworkComparison` documents them.
-
-    `baseline` has the rows' losses under the best constant answer.
-    """
+    """Return the attributes that compare the networks. `NetworkComparison` documents them."""
     joined = Judged(*map(np.concatenate, zip(*networks.values(), strict=True)))
     names = np.repeat(np.fromiter(networks, object), [len(one.layer) for one in networks.values()])
     loss = observations.mean(joined.losses)
     best = int(loss.argmin())
     differences = joined.row_errors - joined.row_errors[best]
-    difference, margin = observations.mean(differences), _margins(differences, observations)
+    difference, critical = observations.mean(differences), _critical_value(observations)
+    # To see no row on which two classifiers differ is about as telling as to see one.
+    floor = isinstance(task, Classification) / (observations.n_clusters + 1)
+    margin = critical * np.maximum(observations.standard_error(differences), floor)
+    margin[best] = 0
+    excess = joined.losses - joined.losses[best]
     tied = observations.tied_with(joined.losses, best)
+    tied |= observations.mean(excess) <= critical * observations.standard_error(excess)
+    baseline = Validation(task, observations.clusters).baseline.losses
     return {
         "results_": {
             "network": names,
@@ -61,10 +70,10 @@ def compared(
     }
 
 
-def _margins(differences: np.ndarray, observations: Observations) -> np.ndarray:
-    """Return the half-widths of the intervals for the mean differences."""
+def _critical_value(observations: Observations) -> float:
+    """Return the half-width of a 95% interval for a paired difference, in standard errors."""
     t = scipy.special.stdtrit(max(observations.n_clusters - 1, 1), (1 + _COVERAGE) / 2)
-    return t * observations.standard_error(differences)
+    return float(t * _VARIANCE_FACTOR**0.5)
 
 
 def flattery_of_choosing(

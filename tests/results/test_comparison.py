@@ -16,7 +16,7 @@ from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from sklearn_deepkernel import LayerKernelClassifier, NetworkComparison
+from sklearn_deepkernel import LayerKernelClassifier, LayerKernelRegressor, NetworkComparison
 
 X, y = make_classification(90, 6, n_informative=3, n_redundant=0, shuffle=False, random_state=1)
 X = X.astype(np.float32)
@@ -85,7 +85,40 @@ def test_a_worse_network_is_told_apart_by_a_paired_interval(comparison):
     assert not results["tied_with_best"][:2].any()
     plain = scipy.stats.ttest_rel(errors[0], errors[comparison.best_index_]).confidence_interval()
     assert results["difference"][0] == pytest.approx(np.mean(plain))
-    assert 0 < results["difference_low"][0] <= plain.low + 1e-12
+    width = results["difference_high"][0] - results["difference_low"][0]
+    assert width == pytest.approx(2**0.5 * (plain.high - plain.low))
+
+
+def two_views(rng, n, size):
+    """Two equally noisy views of one signal. Rows of a group of that size share much of both."""
+    groups = np.arange(n) // size
+    draws = 0.6 * rng.normal(size=(3, n, 3)) + 0.8 * rng.normal(size=(3, n, 3))[:, groups]
+    views = {"a": draws[0] + 0.6 * draws[1], "b": draws[0] + 0.6 * draws[2]}
+    return views, draws[0].sum(axis=1) + rng.normal(size=n), groups
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_intervals_cover_the_fresh_difference_and_equal_networks_tie(size):
+    rng, covered, tied = np.random.default_rng(0), [], []
+    new, new_y, _ = two_views(rng, 4000, 1)
+    for _ in range(30):
+        views, y, groups = two_views(rng, 100, size)
+        layers = {"a": "a", "b": "b"}
+        fitted = compare(dict.fromkeys(layers), views, y, groups, layers=layers)
+        other = 1 - fitted.best_index_
+        rival = LayerKernelRegressor(layers="ab"[other], **QUICK).fit(views, y, groups)
+        fresh = np.mean((rival.predict(new) - new_y) ** 2 - (fitted.predict(new) - new_y) ** 2)
+        low, high = (fitted.results_[f"difference_{end}"][other] for end in ("low", "high"))
+        covered.append(low <= fresh <= high)
+        tied.append(fitted.results_["tied_with_best"][other])
+    # At a rate of 5%, more than four misses in 30 runs have a chance of 1.6%.
+    assert sum(covered) >= 26
+    assert sum(tied) >= 26
+
+
+def test_classifiers_that_never_differ_are_not_known_to_be_equal():
+    results = compare({"a": None, "b": None}).results_
+    assert results["difference_low"][1] < 0 < results["difference_high"][1]
 
 
 def test_costs_are_those_of_reaching_each_layer(comparison):
