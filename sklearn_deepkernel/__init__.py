@@ -5,6 +5,7 @@ from ._cache import clear_cache
 from ._comparison import NetworkComparison
 from ._deep_kernel import deep_kernel
 from ._display.cka import CKADisplay
+from ._display.comparison import ComparisonDisplay
 from ._display.error_curve import ErrorCurveDisplay
 from ._display.layer_profile import LayerProfileDisplay
 from ._display.spectrum import SpectrumDisplay
@@ -20,6 +21,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "CKADisplay",
+    "ComparisonDisplay",
     "DeepRBFFeatures",
     "ErrorCurveDisplay",
     "KernelRelevantDimension",

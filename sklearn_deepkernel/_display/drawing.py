@@ -1,6 +1,7 @@
 """What the displays share: axes, colours, legends, and names that stay text."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,9 +24,7 @@ def new_axes(width: float, height: float) -> "Axes":
     try:
         import matplotlib.pyplot as plt
     except ImportError as error:
-        raise ImportError(
-            "Plots need matplotlib: pip install 'sklearn-deepkernel[plot]'."
-        ) from error
+        raise ImportError("Plots need the package matplotlib. Install it.") from error
     return plt.subplots(figsize=(width, height), layout="constrained")[1]
 
 
@@ -41,6 +40,11 @@ def depth_colours(n_layers: int) -> np.ndarray:
 
     # The end of viridis is too pale on white.
     return colormaps["viridis"](np.linspace(0, 0.83, n_layers))
+
+
+def looks() -> Iterator[tuple[str, str]]:
+    """Yield a colour and a marker for each of several networks."""
+    return zip(cycle(DISTINCT_COLOURS), cycle("os^Dv"), strict=False)
 
 
 def name_ticks(ax: "Axes", axis: str, names: Sequence[str]) -> None:
@@ -75,12 +79,19 @@ def mark_dimensions(ax: "Axes", x: Any, y: Any, marker: str, colour: Any) -> "Ar
     return marks
 
 
+def mark_best(ax: "Axes", x: Any, y: Any) -> "Artist":
+    """Mark the best layer with a star, in a colour that is on no scale."""
+    (star,) = ax.plot(x, y, "k*", markersize=13, markeredgecolor="white", zorder=5)
+    star.set_markeredgewidth(0.6)
+    return star
+
+
 def dimension_keys(markers: Collection[str], colour: str = GREY) -> list[tuple["Artist", str]]:
     """Return the legend entries for those marks that were used."""
     meanings = {
         "o": "relevant dimension",
-        ">": "relevant d: this or more",
-        "<": "relevant d: less",
+        ">": "relevant dimension: further out",
+        "<": "relevant dimension: lower",
     }
     used = [marker for marker in meanings if marker in markers]
     return [key(meanings[marker], color=colour, linestyle="", marker=marker) for marker in used]
@@ -108,18 +119,17 @@ def draw_bounds(
     standard_errors: np.ndarray | None,
     train_errors: np.ndarray | None,
     style: dict[str, Any],
-    faint: bool = False,
 ) -> "Artist":
     """Draw the paper's two bounds, the upper solid and the lower dotted; return the upper."""
     (line,) = ax.plot(x, cv_errors, **style)
     colour = line.get_color()
     if standard_errors is not None:
         low, high = cv_errors - standard_errors, cv_errors + standard_errors
-        ax.fill_between(x, low, high, color=colour, alpha=0.05 if faint else 0.18, linewidth=0)
+        ax.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
     if train_errors is not None:
         # A single point has no line to be dotted.
         marker = "_" if len(x) == 1 else ""
-        width = line.get_linewidth() / (2 if faint else 1)
+        width = min(line.get_linewidth(), 1.5)
         ax.plot(x, train_errors, color=colour, linestyle=":", linewidth=width, marker=marker)
     return line
 
@@ -128,7 +138,7 @@ def finish_error_axis(
     ax: "Axes", name: str, baseline: float | None, train: bool
 ) -> list[tuple["Artist", str]]:
     """Draw the baseline, label the error axis, and return the legend's keys to the lines."""
-    keys = [key("cross-validated"), key("training", linestyle=":")] if train else []
+    keys = [key("held out"), key("training", linestyle=":")] if train else []
     if baseline is not None:
         keys.append((ax.axhline(baseline, color=GREY, linestyle="--", linewidth=1), "baseline"))
     ax.set_ylabel(name, **PLAIN_TEXT)

@@ -22,7 +22,10 @@ class ErrorCurveDisplay:
     error is solid, in a band of one standard error, and the training error is dotted. A dot marks
     the relevant dimension; an arrowhead means that it lies further that way.
 
-    Colours follow depth. Past ten layers a colour bar names them, and the best one stands out.
+    Each curve ends at "all", in the error of the whole kernel. A star marks the best layer there.
+
+    Colours follow depth. Past ten layers a colour bar names them, and only the best one has its
+    band, its training error and its dot.
 
     Use :meth:`from_estimator` to make one. All parameters are stored as attributes.
 
@@ -41,7 +44,9 @@ class ErrorCurveDisplay:
     dimension_reached : ndarray of shape (n_layers,)
         False where that dimension is only a lower bound.
     best_layer : str, default=None
-        The layer to emphasise among many.
+        The layer to emphasise.
+    whole_errors, whole_errors_se : ndarray of shape (n_layers,), default=None
+        The whole kernel's held-out error and its standard error. None draws no end points.
     error_name : str, default="Error"
         The label of the vertical axis.
 
@@ -49,6 +54,8 @@ class ErrorCurveDisplay:
     ----------
     lines_ : list of matplotlib.lines.Line2D
         Each layer's cross-validated curve.
+    end_points_ : list of matplotlib.lines.Line2D
+        Each layer's whole-kernel error, if there is one.
     ax_ : matplotlib.axes.Axes
     figure_ : matplotlib.figure.Figure
 
@@ -76,6 +83,8 @@ class ErrorCurveDisplay:
         relevant_dimensions: np.ndarray,
         dimension_reached: np.ndarray,
         best_layer: str | None = None,
+        whole_errors: np.ndarray | None = None,
+        whole_errors_se: np.ndarray | None = None,
         error_name: str = "Error",
     ) -> None:
         self.layers = layers
@@ -87,6 +96,8 @@ class ErrorCurveDisplay:
         self.relevant_dimensions = relevant_dimensions
         self.dimension_reached = dimension_reached
         self.best_layer = best_layer
+        self.whole_errors = whole_errors
+        self.whole_errors_se = whole_errors_se
         self.error_name = error_name
 
     @classmethod
@@ -126,6 +137,8 @@ class ErrorCurveDisplay:
             relevant_dimensions=analysis.relevant_dimensions_[rows],
             dimension_reached=analysis.dimension_reached_[rows],
             best_layer=analysis.best_layer_,
+            whole_errors=analysis.errors_[rows] if analysis.whole_kernel_ else None,
+            whole_errors_se=analysis.errors_se_[rows] if analysis.whole_kernel_ else None,
             error_name=fitted.error_name(analysis),
         ).plot(ax, **options)
 
@@ -153,37 +166,67 @@ class ErrorCurveDisplay:
         many = len(self.layers) > _MOST_LAYERS_IN_A_LEGEND
         if ax is None:
             across, along = drawing.room_for(self.layers)
-            ax = drawing.new_axes(7 + across, max(4.2, along + 1))
+            ax = drawing.new_axes(8 + across, max(4.4, along + 1 + 0.6 * many))
         self.ax_, self.figure_ = ax, ax.figure
 
         colours = drawing.depth_colours(len(self.layers))
-        self.lines_ = []
+        self.lines_: list[Any] = []
+        markers = []
         for row, layer in enumerate(self.layers):
-            defaults = {"color": colours[row], "linewidth": 1.1 if many else 1.8}
-            faint = many and layer != self.best_layer
-            if many and not faint:
-                defaults.update(color=drawing.DISTINCT_COLOURS[1], linewidth=2.6, zorder=3)
-            line = self._draw_layer(row, train, drawing.line_style(defaults, style), faint)
-            self.lines_.append(line)
+            look = {"color": colours[row], "linewidth": 1.8}
+            if many and layer != self.best_layer:
+                faint = drawing.line_style(look | {"linewidth": 1}, style)
+                self.lines_ += ax.plot(self.dims, self.cv_errors[row], **faint)
+                continue
+            look |= _emphasis() if many else {}
+            self.lines_.append(self._draw_layer(row, train, drawing.line_style(look, style)))
+            markers.append(self._marker(row))
 
         self._label_dimensions()
-        keys = drawing.finish_error_axis(ax, self.error_name, self.baseline_error, train)
-        keys += drawing.dimension_keys([self._marker(row) for row in range(len(self.layers))])
+        keys = self._draw_end_points(many)
+        keys += drawing.finish_error_axis(ax, self.error_name, self.baseline_error, train)
+        keys += drawing.dimension_keys(markers)
         if legend:
-            entries = self._name_layers(many) + keys
-            drawing.add_legend(ax, entries, **drawing.legend_position(own_figure and not many))
+            above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3}
+            position = above if own_figure and many else drawing.legend_position(own_figure)
+            drawing.add_legend(ax, self._name_layers(many) + keys, **position)
         return self
 
-    def _draw_layer(self, row: int, train: bool, style: dict[str, Any], faint: bool) -> Any:
+    def _draw_layer(self, row: int, train: bool, style: dict[str, Any]) -> Any:
         dims, errors = self.dims, self.cv_errors[row]
         train_errors = self.train_errors[row] if train else None
         line = drawing.draw_bounds(
-            self.ax_, dims, errors, self.cv_errors_se[row], train_errors, style, faint
+            self.ax_, dims, errors, self.cv_errors_se[row], train_errors, style
         )
         x = np.clip(self.relevant_dimensions[row], dims[0], dims[-1])
         y = np.interp(np.log(x), np.log(dims), errors)
         drawing.mark_dimensions(self.ax_, x, y, self._marker(row), style["color"])
         return line
+
+    def _draw_end_points(self, many: bool) -> list[tuple["Artist", str]]:
+        """Draw the whole kernels' errors past the curves, side by side in order of depth."""
+        self.end_points_: list[Any] = []
+        if self.whole_errors is None:
+            return []
+        ax, last, errors = self.ax_, self.dims[-1], self.whole_errors
+        span = max(last / self.dims[0], 2)
+        start, end = last * span**0.08, last * span ** (0.5 if many else 0.26)
+        x = np.geomspace(start, end, len(errors) + 2)[1:-1]
+        ax.axvspan(start, end, color="0.95", zorder=0).sticky_edges.x.append(end)
+        ax.set_xticks([(start * end) ** 0.5], ["all"], minor=True)
+        ax.tick_params(axis="x", which="minor", length=3.5, color="none", pad=3.5)
+        for row, line in enumerate(self.lines_):
+            look = {"color": line.get_color(), "linewidth": 1}
+            se = None if self.whole_errors_se is None else self.whole_errors_se[row]
+            point, *_ = ax.errorbar(x[row], errors[row], se, fmt="s", ms=3 if many else 5, **look)
+            self.end_points_.append(point)
+            if not many or self.layers[row] == self.best_layer:
+                ax.plot([last, x[row]], [self.cv_errors[row, -1], errors[row]], alpha=0.5, **look)
+        keys = [drawing.key("whole kernel", linestyle="", marker="s", markersize=5)]
+        if self.best_layer is not None and self.best_layer in self.layers:
+            best = list(self.layers).index(self.best_layer)
+            keys.append((drawing.mark_best(ax, x[best], errors[best]), "best layer"))
+        return keys
 
     def _marker(self, row: int) -> str:
         dimension = self.relevant_dimensions[row]
@@ -221,3 +264,11 @@ class ErrorCurveDisplay:
         bar.ax.invert_yaxis()
         best = [row for row, layer in enumerate(self.layers) if layer == self.best_layer]
         return [(self.lines_[row], f"best: {self.layers[row]}") for row in best]
+
+
+def _emphasis() -> dict[str, Any]:
+    """Set a line off by an outline, so that its colour can stay the one of its depth."""
+    from matplotlib.patheffects import withStroke
+
+    outline = withStroke(linewidth=4.4, foreground="black")
+    return {"linewidth": 2.6, "zorder": 3, "path_effects": [outline]}

@@ -18,20 +18,22 @@ _HELD_OUT = {
 }
 
 
-def check_analysis(analysis: Any) -> None:
-    """Refuse anything but a fitted `KernelRelevantDimension`."""
-    if hasattr(analysis, "fit"):
-        check_is_fitted(analysis)
-    if not hasattr(analysis, "cv_errors_"):
+def check_fitted(
+    estimator: Any, kind: str = "KernelRelevantDimension", attribute: str = "cv_errors_"
+) -> None:
+    """Refuse anything but a fitted estimator of this kind, which is known by the attribute."""
+    if hasattr(estimator, "fit"):
+        check_is_fitted(estimator)
+    if not hasattr(estimator, attribute):
         raise TypeError(
-            f"Expected a fitted KernelRelevantDimension; got {type(analysis).__name__}. "
+            f"Expected a fitted {kind}; got {type(estimator).__name__}. "
             "From a search, pass its best_estimator_; from a Pipeline, the step."
         )
 
 
 def layer_rows(analysis: Any, layers: str | Sequence[str] | None) -> list[int]:
     """Return the rows of the analysis that hold these layers; all of them for None."""
-    check_analysis(analysis)
+    check_fitted(analysis)
     known = list(analysis.layers_)
     if layers is None:
         return list(range(len(known)))
@@ -53,6 +55,15 @@ def error_name(analysis: Any) -> str:
 def dimension_label(dimension: int, reached: bool) -> str:
     """Write a relevant dimension, as a lower bound if the search ended too early to find it."""
     return f"d {'=' if reached else '≥'} {dimension}"
+
+
+def lowest_points(analysis: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the d and the training error where each curve is lowest."""
+    j = analysis.cv_errors_.argmin(axis=1)
+    errors = analysis.train_errors_[np.arange(len(j)), j]
+    # A curve that never falls below the baseline is lowest with no component at all.
+    flat = analysis.errors_ < analysis.cv_errors_.min(axis=1) * (1 - 1e-9)
+    return np.where(flat, 0, analysis.dims_[j]), np.where(flat, analysis.baseline_error_, errors)
 
 
 def ties(analysis: Any) -> np.ndarray:

@@ -1,7 +1,6 @@
-"""The error at one d against depth, as in the paper's Figures 5 and 7."""
+"""The error against depth, as in the paper's Figures 5 and 7."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,14 +11,13 @@ from . import drawing, fitted
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PAPERS_DIMENSION = 10
-
 
 class LayerProfileDisplay:
-    """Plot the error at one number of components against depth, for one network or several.
+    """Plot each layer's error against depth, for one network or several.
 
-    This is Figures 5 and 7 of Montavon, Braun and Müller (2011): it shows where in a network the
-    task gets solved. The cross-validated error is solid, in a band of one standard error, and the
+    It shows where in a network the task gets solved. By default the error is the summary's, and a
+    star marks the best layer. At one number of components it is Figures 5 and 7 of Montavon, Braun
+    and Müller (2011). The held-out error is solid, in a band of one standard error, and any
     training error is dotted.
 
     The horizontal axis names the layers if the networks agree on them, and numbers them if not.
@@ -34,9 +32,11 @@ class LayerProfileDisplay:
         Each network's layers, in execution order.
     cv_errors, cv_errors_se, train_errors : sequence of ndarray
         For each network, its layers' cross-validated errors, their standard errors, and the
-        training errors.
-    n_components : int
-        The d at which the errors were measured.
+        training errors. Those may be None.
+    n_components : int or None
+        The d at which the errors were measured, if it is one for all layers.
+    best_layers : sequence of str, default=None
+        Each network's layer to mark.
     baseline_error : float, default=None
         The error with no components. None draws no baseline.
     error_name : str, default="Error"
@@ -73,8 +73,9 @@ class LayerProfileDisplay:
         layers: Sequence[Sequence[str]],
         cv_errors: Sequence[np.ndarray],
         cv_errors_se: Sequence[np.ndarray],
-        train_errors: Sequence[np.ndarray],
-        n_components: int,
+        train_errors: Sequence[np.ndarray] | None,
+        n_components: int | None,
+        best_layers: Sequence[str] | None = None,
         baseline_error: float | None = None,
         error_name: str = "Error",
     ) -> None:
@@ -84,6 +85,7 @@ class LayerProfileDisplay:
         self.cv_errors_se = cv_errors_se
         self.train_errors = train_errors
         self.n_components = n_components
+        self.best_layers = best_layers
         self.baseline_error = baseline_error
         self.error_name = error_name
 
@@ -103,7 +105,9 @@ class LayerProfileDisplay:
         analysis : KernelRelevantDimension, or a dict or list of them
             The fitted analyses. A dict's keys name them in the legend.
         n_components : int or "auto", default="auto"
-            A d that every analysis measured. "auto" is the one nearest the paper's 10.
+            A d that every analysis measured. "auto" shows ``errors_``, as the summary does. Where
+            those are not comparable, because the analyses' `n_components` differ, it is the shared
+            d nearest the paper's 10.
         ax : matplotlib.axes.Axes, default=None
             Where to draw. None opens a new figure.
         **options
@@ -117,16 +121,18 @@ class LayerProfileDisplay:
         error_names = sorted({fitted.error_name(one) for one in analyses})
         if len(error_names) > 1:
             raise ValueError(f"These analyses measure different things: {error_names}.")
-        d = _shared_dimension(analyses, n_components)
+        check_count("n_components", n_components, also=["auto"])
+        kinds = {() if one.whole_kernel_ else tuple(one.dims_) for one in analyses}
+        if n_components == "auto" and len(kinds) == 1:
+            figures = _as_summarised(analyses)
+        else:
+            figures = _at_dimension(analyses, _shared_dimension(analyses, n_components))
         # The baseline belongs to the labels, so analyses of other rows have none in common.
         baselines = [one.baseline_error_ for one in analyses]
         return cls(
             names=names,
             layers=[list(one.layers_) for one in analyses],
-            cv_errors=[one.cv_errors_[:, one.dims_ == d].ravel() for one in analyses],
-            cv_errors_se=[one.cv_errors_se_[:, one.dims_ == d].ravel() for one in analyses],
-            train_errors=[one.train_errors_[:, one.dims_ == d].ravel() for one in analyses],
-            n_components=d,
+            **figures,
             baseline_error=baselines[0] if np.allclose(baselines, baselines[0], 0.01, 0) else None,
             error_name=error_names[0],
         ).plot(ax, **options)
@@ -166,25 +172,30 @@ class LayerProfileDisplay:
             ax = drawing.new_axes(max(7, along + 3.5), 4 + across)
         self.ax_, self.figure_ = ax, ax.figure
 
-        self.lines_ = []
-        looks = zip(cycle(drawing.DISTINCT_COLOURS), cycle("os^Dv"), strict=False)
-        for index, (colour, marker) in zip(range(len(self.names)), looks, strict=False):
+        self.lines_, stars = [], []
+        train_errors = self.train_errors if train else None
+        for index, (colour, marker) in zip(range(len(self.names)), drawing.looks(), strict=False):
             errors = self.cv_errors[index]
             line = drawing.draw_bounds(
                 ax,
                 np.arange(len(errors)),
                 errors,
                 self.cv_errors_se[index],
-                self.train_errors[index] if train else None,
+                None if train_errors is None else train_errors[index],
                 drawing.line_style({"color": colour, "marker": marker, "markersize": 5}, style),
             )
             self.lines_.append(line)
+            if self.best_layers is not None:
+                best = list(self.layers[index]).index(self.best_layers[index])
+                stars.append((drawing.mark_best(ax, best, errors[best]), "best layer"))
 
         agree = all(list(layers) == deepest[: len(layers)] for layers in self.layers)
         drawing.name_ticks(ax, "x", deepest if agree else [str(i) for i in range(len(deepest))])
         ax.set_xlabel("Layer" if agree else "Layer, by position")
-        name = f"{self.error_name} at d = {self.n_components}"
-        keys = drawing.finish_error_axis(ax, name, self.baseline_error if baseline else None, train)
+        name = self.error_name + (f" at d = {self.n_components}" if self.n_components else "")
+        keys = stars[:1] + drawing.finish_error_axis(
+            ax, name, self.baseline_error if baseline else None, train_errors is not None
+        )
         entries = [entry for entry in zip(self.lines_, self.names, strict=True) if entry[1]] + keys
         if legend and entries:
             drawing.add_legend(ax, entries, **drawing.legend_position(own_figure))
@@ -199,15 +210,32 @@ def _named_analyses(given: Any) -> tuple[list[str], list[Any]]:
     if not given:
         raise ValueError("There is no analysis to plot.")
     for analysis in given.values():
-        fitted.check_analysis(analysis)
+        fitted.check_fitted(analysis)
     return [str(name) for name in given], list(given.values())
 
 
+def _as_summarised(analyses: list[Any]) -> dict[str, Any]:
+    lowest = (fitted.lowest_points(one)[1] for one in analyses)
+    return {
+        "cv_errors": [one.errors_ for one in analyses],
+        "cv_errors_se": [one.errors_se_ for one in analyses],
+        "train_errors": None if analyses[0].whole_kernel_ else list(lowest),
+        "n_components": None,
+        "best_layers": [one.best_layer_ for one in analyses],
+    }
+
+
+def _at_dimension(analyses: list[Any], d: int) -> dict[str, Any]:
+    return {"n_components": d} | {
+        name: [getattr(one, f"{name}_")[:, one.dims_ == d].ravel() for one in analyses]
+        for name in ("cv_errors", "cv_errors_se", "train_errors")
+    }
+
+
 def _shared_dimension(analyses: list[Any], n_components: int | str) -> int:
-    check_count("n_components", n_components, also=["auto"])
     shared = sorted(set.intersection(*(set(one.dims_.tolist()) for one in analyses)))
     if n_components == "auto" and shared:
-        return min(shared, key=lambda d: abs(d - _PAPERS_DIMENSION))
+        return min(shared, key=lambda d: abs(d - fitted.PAPERS_DIMENSION))
     if n_components not in shared:
         raise ValueError(
             f"n_components={n_components!r} needs a d that every analysis measured; they share "

@@ -47,13 +47,9 @@ def _early_errors(analysis: Any) -> dict[str, list[str]]:
 
 
 def _lowest_points(analysis: Any) -> dict[str, list[str]]:
-    j = analysis.cv_errors_.argmin(axis=1)
-    errors = analysis.train_errors_[np.arange(len(j)), j]
-    # A curve that never falls below the baseline is lowest with no component at all.
-    constant = analysis.errors_ < analysis.cv_errors_.min(axis=1) * (1 - 1e-9)
-    errors = np.where(constant, analysis.baseline_error_, errors)
+    dims, errors = fitted.lowest_points(analysis)
     return {
-        "components used": [str(d) for d in np.where(constant, 0, analysis.dims_[j])],
+        "components used": list(map(str, dims)),
         "training error": [fitted.error_text(analysis, error) for error in errors],
     }
 

@@ -15,9 +15,11 @@ from torch import nn
 
 from sklearn_deepkernel import (
     CKADisplay,
+    ComparisonDisplay,
     ErrorCurveDisplay,
     KernelRelevantDimension,
     LayerProfileDisplay,
+    NetworkComparison,
     SpectrumDisplay,
     layer_cka,
 )
@@ -57,6 +59,21 @@ def many():
     return analyse([*AWKWARD, *(f"block{i}" for i in range(26))])
 
 
+@pytest.fixture(scope="module")
+def whole():
+    return analyse(["a", "b"], n_components="auto")
+
+
+@pytest.fixture(scope="module")
+def comparison():
+    networks = {AWKWARD[0]: network(AWKWARD[1:]), AWKWARD[1]: network(["a"])}
+    return NetworkComparison(networks, kernel="rbf", standardize=False).fit(X, y)
+
+
+def marks(ax, marker):
+    return [line.get_xydata().tolist()[0] for line in ax.lines if line.get_marker() == marker]
+
+
 def drawn_text(figure):
     figure.draw_without_rendering()
     return [text for text in figure.findobj(Text) if text.get_visible() and text.get_text()]
@@ -75,6 +92,72 @@ def test_error_curves_show_both_bounds_the_standard_errors_and_the_baseline(few)
     assert lines_like(ax, "--")[0].get_ydata()[0] == few.baseline_error_
     tops = [band.get_paths()[0].vertices[:, 1].max() for band in ax.collections]
     assert_array_equal(tops, (few.cv_errors_ + few.cv_errors_se_).max(axis=1))
+
+
+def test_curves_end_in_the_whole_kernels_error(whole, few):
+    display = ErrorCurveDisplay.from_estimator(whole)
+    x, errors = np.concatenate([point.get_xydata() for point in display.end_points_]).T
+    assert_array_equal(errors, whole.errors_)
+    assert (np.diff([whole.dims_[-1], *x]) > 0).all()
+    assert marks(display.ax_, "*") == [[x[whole.best_index_], errors[whole.best_index_]]]
+    assert "all" in [text.get_text() for text in drawn_text(display.figure_)]
+    assert ErrorCurveDisplay.from_estimator(few).end_points_ == []
+
+
+def test_among_many_layers_only_the_best_is_marked_and_it_keeps_its_depths_colour(many):
+    display = ErrorCurveDisplay.from_estimator(many)
+    assert len(lines_like(display.ax_, "None")) == 1
+    assert np.argmax([line.get_linewidth() for line in display.lines_]) == many.best_index_
+    assert (np.diff([line.get_color()[1] for line in display.lines_]) > 0).all()
+
+
+def test_the_profile_shows_the_summarys_errors(whole, few):
+    for analysis in (whole, few):
+        display = LayerProfileDisplay.from_estimator(analysis)
+        assert_array_equal(display.lines_[0].get_ydata(), analysis.errors_)
+        assert all(f"{error:.1%} ±" in analysis.summary() for error in analysis.errors_)
+        best = analysis.best_index_
+        assert marks(display.ax_, "*") == [[best, analysis.errors_[best]]]
+    at_three = LayerProfileDisplay.from_estimator(few, n_components=3)
+    assert_array_equal(at_three.lines_[0].get_ydata(), few.cv_errors_[:, 1])
+
+
+@pytest.mark.parametrize("cost", ["n_parameters", "ms_per_row"])
+def test_a_comparison_shows_error_against_cost_with_its_intervals(comparison, cost):
+    display, results = ComparisonDisplay.from_estimator(comparison, cost=cost), comparison.results_
+    points = np.c_[results[cost], results["error"]]
+    assert_array_equal(np.concatenate([line.get_xydata() for line in display.lines_]), points)
+    bars = np.concatenate([bars.get_segments() for bars in display.ax_.collections])
+    lowest = results["error"][comparison.best_index_]
+    assert_array_equal(bars[:, 0, 1], lowest + results["difference_low"])
+    assert marks(display.ax_, "*") == [points[comparison.best_index_].tolist()]
+    assert display.ax_.lines[-1].get_xydata().tolist() == [list(points[comparison.cheapest_index_])]
+    assert set(AWKWARD[:2]) <= {text.get_text() for text in drawn_text(display.figure_)}
+
+
+def test_a_comparisons_display_refuses_what_it_cannot_draw(comparison, few):
+    with pytest.raises(TypeError, match="fitted NetworkComparison"):
+        ComparisonDisplay.from_estimator(few)
+    with pytest.raises(ValueError, match="cost"):
+        ComparisonDisplay.from_estimator(comparison, cost="money")
+
+
+def test_the_summary_marks_ties_and_says_which_error_it_shows(whole, few):
+    for analysis in (whole, few):
+        lines = analysis.summary().splitlines()[2 : 2 + len(analysis.layers_)]
+        assert [line[0] != " " for line in lines] == analysis.tied_with_best_.tolist()
+    assert "at most 20 kernel principal" in " ".join(few.summary().split())
+    assert "linear model" not in whole.summary()
+    assert "grows with the rows" in " ".join(whole.summary().split())
+
+
+def test_the_summary_says_how_rows_were_read_and_held_out():
+    scaled = np.repeat(X[:40] * [1e4, 1, 1, 1, 1, 1], 2, axis=0)
+    analysis = KernelRelevantDimension().fit(scaled.reshape(80, 2, 3), np.repeat(X[:40, 1], 2))
+    text = " ".join(analysis.summary().split())
+    assert "Copies of a row were held out together" in text
+    assert "Standardised: input." in text
+    assert "Flattened, with every value kept: input." in text
 
 
 def test_colours_get_lighter_with_depth(few):
@@ -206,7 +289,7 @@ def test_an_unknown_layer_is_refused_with_the_known_ones(few):
         SpectrumDisplay.from_estimator(few, layers=["private"])
 
 
-def test_without_matplotlib_the_error_names_the_extra(few, monkeypatch):
+def test_without_matplotlib_the_error_names_the_package(few, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"sklearn-deepkernel\[plot\]"):
+    with pytest.raises(ImportError, match="the package matplotlib"):
         ErrorCurveDisplay.from_estimator(few)
