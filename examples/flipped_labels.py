@@ -1,21 +1,17 @@
-"""Find flipped labels among MNIST digits with `denoised_targets_`.
+"""Find wrong labels among MNIST's digits with `suspects()`.
 
     python -m examples.flipped_labels [--data FILE.npz]
 
-A label is suspect when the projection of all labels on the relevant components disagrees with it.
-The network is the paper's CNN, trained on other images only to tell whether they are upside down,
-so no clean label is used anywhere but to count the hits.
+A tenth of the labels are changed at random. The true ones are used only to count the hits.
 """
 
 import argparse
 
 import numpy as np
-from sklearn.model_selection import cross_val_predict
-from sklearn.neighbors import KNeighborsClassifier
 
+from examples.choose_layer import image_network
 from examples.image_data import load
-from examples.montavon.networks import Recipe, train
-from sklearn_deepkernel import KernelRelevantDimension
+from sklearn_deepkernel import LayerKernelClassifier
 
 
 def flip_labels(y, share):
@@ -27,37 +23,31 @@ def flip_labels(y, share):
     return noisy
 
 
-def find(network, layers, X, y, share):
-    """Flip labels, look for them in each layer, and print how well that went."""
-    noisy = flip_labels(y, share)
-    analysis = KernelRelevantDimension(network, layers=layers, n_components=None).fit(X, noisy)
-    print(analysis.summary())
+def find(model, X, y, share):
+    """Flip labels, rank the rows by doubt, and print what a review of the first would find."""
+    suspects = model.fit(X, flip_labels(y, share)).suspects()
+    true = y[suspects["row"]]
+    wrong, repaired = suspects["given"] != true, suspects["suggested"] == true
 
-    guesses = dict(zip(analysis.layers_, analysis.denoised_targets_, strict=True))
-    guesses["10 neighbours, on pixels"] = cross_val_predict(
-        KNeighborsClassifier(10), X.reshape(len(X), -1), noisy, cv=10
-    )
-    flipped = noisy != y
-    print(f"\n{flipped.sum()} of {len(y)} labels are flipped.")
-    print(f"{'Judged by':<26}{'Suspects':>9}{'Precision':>11}{'Recall':>8}{'Wrong after':>13}")
-    for name, guess in guesses.items():
-        suspect = guess != noisy
-        hits = (suspect & flipped).sum()
-        print(
-            f"{name:<26}{suspect.sum():>9}{hits / max(suspect.sum(), 1):>11.1%}"
-            f"{hits / flipped.sum():>8.1%}{(guess != y).mean():>13.1%}"
-        )
+    print(" row  given  suggested  score  true")
+    for row, given, suggested, score, label in list(zip(*suspects.values(), true, strict=True))[:5]:
+        print(f"{row:4}  {given:5}  {suggested:9}  {score:5.3f}  {label:4}")
+
+    print(f"\n{wrong.sum()} of {len(y):,} labels are wrong.")
+    print("rows reviewed  wrong labels found  with the right suggestion")
+    for n in (wrong.sum() * np.array([0.5, 1, 1.5, 2])).astype(int):
+        print(f"{n:13}  {wrong[:n].sum():18}  {(wrong & repaired)[:n].sum():25}")
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", metavar="FILE.npz", help="MNIST (default: from OpenML)")
-    parser.add_argument("--output", default="output/montavon", help="where the network is saved")
-    args = parser.parse_args()
+    parser.add_argument("--model", default="microsoft/resnet-50", help="a name or a folder")
+    parser.add_argument("--rows", type=int, default=1000)
+    args = parser.parse_args(argv)
 
-    X, y, X_test, y_test = load("mnist", args.data)
-    net = train(X[:10_000], y[:10_000], args.output, Recipe(architecture="CNN", task="flip"))
-    find(net, ["input", "f1", "f2"], X_test[:3000], y_test[:3000], share=0.1)
+    X, y = (array[: args.rows] for array in load("mnist", args.data)[:2])
+    find(LayerKernelClassifier(image_network(args.model, side=64), pooling="mean"), X, y, share=0.1)
 
 
 if __name__ == "__main__":

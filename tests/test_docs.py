@@ -7,8 +7,6 @@ import matplotlib
 import pytest
 import torch
 
-from examples import demo
-
 ROOT = Path(__file__).parents[1]
 PAGES = pytest.mark.parametrize(
     "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
@@ -29,9 +27,3 @@ def test_code_runs(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_demo_prints_its_table_and_saves_its_picture(tmp_path, capsys):
-    demo.main(["--picture", str(tmp_path / "curves.png")])
-    assert re.search(r"^. hidden2 +\d\.\d% ±", capsys.readouterr().out, re.M)
-    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

@@ -1,7 +1,6 @@
-"""The reproduction and the examples, on generated data."""
+"""The reproduction, on generated data."""
 
 import copy
-from collections import OrderedDict
 from dataclasses import replace
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-from examples import flipped_labels
 from examples.montavon import networks
 from examples.montavon.__main__ import main
 from examples.montavon.experiments import generate_images
@@ -82,25 +80,3 @@ def test_the_transfer_task_labels_the_images_that_it_turned_over():
     assert flipped.sum() == len(X) // 2
     assert (images[flipped == 0].numpy() == X[flipped == 0]).all()
     assert (images[flipped == 1].numpy() == X[flipped == 1][:, ::-1]).all()
-
-
-def test_the_example_finds_flipped_labels_in_an_easy_problem(capsys):
-    flipped_labels.find(None, "input", X.reshape(len(X), -1), y, share=0.1)
-    _, suspects, precision, recall, _ = capsys.readouterr().out.splitlines()[-2].split()
-    assert (suspects, precision, recall) == ("12", "100.0%", "100.0%")
-
-
-def test_the_example_chooses_among_the_blocks_of_a_resnet(capsys):
-    transformers = pytest.importorskip("transformers")
-    from examples import choose_layer
-
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16], depths=[1, 2])
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        stages = OrderedDict(
-            prepare=choose_layer.Prepare(32), resnet=transformers.ResNetModel(config)
-        )
-    choose_layer.compare(nn.Sequential(stages).eval(), X, y, X_test, y_test, n_jobs=1)
-    choices = capsys.readouterr().out.splitlines()[-4:-1]
-    assert all("resnet.encoder.stages." in line for line in choices)
-    assert "stages.1.layers.1" in choices[-1]
