@@ -81,7 +81,7 @@ def test_a_containers_limit_counts_whichever_of_its_files_exist(tmp_path, files,
 
 def test_a_dask_workers_limit_sets_the_budget_and_refuses_a_larger_job():
     limit, X = psutil.Process().memory_info().rss + 2**30, np.arange(13_000.0)[:, None]
-    local = {"processes": False, "protocol": "inproc://", "host": "127.0.0.1"}
+    local = {"processes": False, "protocol": "tcp://", "host": "127.0.0.1"}
     unserved = {"dashboard_address": None, "worker_dashboard_address": None}
     with (
         LocalCluster(n_workers=1, memory_limit=limit, **local, **unserved) as cluster,

@@ -21,6 +21,8 @@ from .linear_models import Model, Problems
 _TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-9}
 # Steps between renewals of the preconditioner. Curvature changes most at the start.
 _ROUNDS = (5, 10, 15, 20, *[30] * 150)
+# The fewest rows from which a class's curvature is taken.
+_NEAR_ROWS = 48
 _IMPOSSIBLE = -1e30
 # Class scores to work on at once, so that the passes over them stay in the processor's cache.
 _CACHED_SCORES = 2**19
@@ -50,10 +52,8 @@ class Softmax(NamedTuple):
             W[..., 0] = torch.where(present, totals / totals.mean(dim=1, keepdim=True), 1).log()
         if start is not None:
             W[..., : start.shape[2]] = start
-        return Model(
-            _minimise(_Objective(Z, labels[:, None], weights[:, None], offsets, penalty), W),
-            offsets,
-        )
+        objective = _Objective(Z, labels[:, None], weights[:, None], offsets, penalty)
+        return Model(_minimise(objective, W), offsets)
 
 
 class _Point(NamedTuple):
@@ -72,15 +72,16 @@ class _Objective(NamedTuple):
     penalty: Tensor
 
     def at(self, W: Tensor) -> _Point:
-        gradient = self.penalty * W
-        value = (gradient * W).sum(dim=(1, 2)) / 2
+        shrinkage = self.penalty * W
+        value = (shrinkage * W).sum(dim=(1, 2)) / 2
+        slopes = W.new_zeros(W.mT.shape)  # The product is twice as quick with the classes last.
         for rows in memory.blocks(self.Z.shape[2], max(256, _CACHED_SCORES // W[..., 0].numel())):
             Z, labels, weights = self.Z[..., rows], self.labels[..., rows], self.weights[..., rows]
             odds, own = self._odds(W, Z, labels)
             total = odds.sum(dim=1, keepdim=True)
             value += ((total.log() - own) * weights).sum(dim=(1, 2))
-            gradient.baddbmm_(odds.mul_(weights / total).scatter_add_(1, labels, -weights), Z.mT)
-        return _Point(W, value, gradient)
+            slopes.baddbmm_(Z, odds.mul_(weights / total).scatter_add_(1, labels, -weights).mT)
+        return _Point(W, value, shrinkage.add_(slopes.mT))
 
     def _odds(self, W: Tensor, Z: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Return each class's odds against the likeliest, and the log of the true class's."""
@@ -97,27 +98,52 @@ class _Objective(NamedTuple):
         p /= p.sum(dim=1, keepdim=True)
         curvature = p.addcmul_(p, p, value=-1).mul_(self.weights)
         # A class's curvature lies in the few rows near its boundary. The rest count as a sphere.
-        n_near = min(n_rows, max(n_features, 2 * n_rows // p.shape[1]))
-        near, rows = curvature.topk(n_near, dim=2, sorted=False)
-        rows += n_rows * torch.arange(n_problems, device=p.device)[:, None, None]
+        n_near = min(n_rows, max(_NEAR_ROWS, 2 * n_rows // p.shape[1]))
+        rows = _largest(curvature, n_near)
+        near = curvature.gather(2, rows)
+        rows = rows + n_rows * torch.arange(n_problems, device=p.device)[:, None, None]
         Z = torch.nn.functional.embedding(rows, self.Z.mT.reshape(-1, n_features).contiguous())
         Z *= near.clamp(min=0).sqrt_()[..., None]
-        blocks = Z.mT @ Z
         rest = (curvature.sum(dim=2) - near.sum(dim=2)).clamp_(min=0)
         # Damping by the gradient keeps steps short where the loss is still far from quadratic.
-        damping = rest + 0.2 * torch.linalg.vector_norm(point.gradient, dim=2) + 1e-4
-        diagonal = blocks.diagonal(dim1=2, dim2=3)
-        diagonal.mul_(1 + 1e-4).add_(self.penalty + damping[..., None])
-        identity = torch.eye(n_features, dtype=p.dtype, device=p.device)
-        root = torch.linalg.solve_triangular(torch.linalg.cholesky(blocks), identity, upper=False)
-        inverse = root.mT @ root
+        # A class that is at rest gets some too, since its neighbours are about to move.
+        slopes = torch.linalg.vector_norm(point.gradient, dim=2)
+        damping = rest + 0.3 * (slopes + slopes.mean(dim=1, keepdim=True)) + 1e-4
+        solve = _ridge_solver(Z, self.penalty + damping[..., None])
 
         def apply(gradient: Tensor) -> Tensor:
-            step = (gradient.view_as(point.W)[:, :, None] @ inverse)[:, :, 0]
+            step = solve(gradient.view_as(point.W)[:, :, None])[:, :, 0]
             # Moving all classes alike changes no probability.
             return (step - step.mean(dim=1, keepdim=True)).view_as(gradient)
 
         return apply
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """Return where the largest values are along the last axis, in no order."""
+    if not values.is_cpu:
+        return values.topk(count, sorted=False).indices
+    # NumPy's partition is vectorised, and three to five times as quick as topk.
+    return torch.from_numpy(values.numpy().argpartition(-count)[..., -count:])
+
+
+def _ridge_solver(Z: Tensor, ridge: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return the map of row vectors by (ZᵀZ + diag(ridge))⁻¹, through the shorter side of Z."""
+    if Z.shape[-2] >= Z.shape[-1]:
+        root = _inverse_root(Z.mT @ Z, ridge)
+        inverse = root.mT @ root
+        return lambda rows: rows @ inverse
+    ridge = ridge[..., None, :]  # Woodbury's identity.
+    scaled = Z / ridge
+    V = _inverse_root(scaled @ Z.mT, 1.0) @ scaled
+    return lambda rows: rows / ridge - (rows @ V.mT) @ V
+
+
+def _inverse_root(gram: Tensor, ridge: Tensor | float) -> Tensor:
+    """Return L⁻¹, where LLᵀ is the Gram matrix with a ridge that outweighs its rounding."""
+    gram.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-4).add_(ridge)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
 
 
 def _minimise(objective: _Objective, W: Tensor) -> Tensor:
@@ -127,12 +153,13 @@ def _minimise(objective: _Objective, W: Tensor) -> Tensor:
     for n_steps in _ROUNDS:
         point, length, done = _descend(objective, point, length, n_steps)
         W[active] = point.W
-        if done.all():
+        left = (~done).nonzero()[:, 0]
+        if len(left) == 0:
             return W
-        if done.any():
-            active, length = active[~done], length[~done]
-            objective = _Objective(*(field[~done] for field in objective))
-            point = _Point(*(field[~done] for field in point))
+        if len(left) < len(active):
+            active, length = active[left], length[left]
+            objective = _Objective(*(field[left] for field in objective))
+            point = _Point(*(field[left] for field in point))
     message = "A softmax fit did not converge, so its error may be off. Lower C."
     warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return W
@@ -144,22 +171,27 @@ def _descend(
     """Take L-BFGS steps. Return where they end, their length, and which problems are done."""
     precondition, W = objective.preconditioner(point), point.W
     steps, changes = W.new_empty((2, len(W), n_steps, W[0].numel()))
+    R = W.new_zeros((len(W), n_steps, n_steps))
     rounding = 4 * torch.finfo(W.dtype).eps * (point.value + objective.Z.shape[2] ** 0.5)
     done = torch.zeros_like(length, dtype=torch.bool)
     for i in range(n_steps):
-        gradient = point.gradient.flatten(1)[..., None]
-        direction = _inverse_hessian_times(gradient, steps[:, :i], changes[:, :i], precondition)
-        promised = (direction.mT @ gradient).flatten()
+        gradient = point.gradient.flatten(1)[:, None]
+        history = steps[:, :i], changes[:, :i], R[:, :i, :i]
+        direction = _inverse_hessian_times(gradient, *history, precondition)
+        promised = (direction * gradient).sum(dim=(1, 2))
         done |= promised <= _TOLERANCE[W.dtype] * point.value + rounding / 100
-        if done.all():
+        # An accelerator would have to be waited for, so it is asked only after the round.
+        if done.is_cpu and done.all():
             break
         step = direction.view_as(W) * (-length * ~done)[:, None, None]
         trial = objective.at(point.W + step)
         # The loss is convex, so a step that went too far still measures its curvature.
         steps[:, i], changes[:, i] = step.flatten(1), (trial.gradient - point.gradient).flatten(1)
+        R[:, None, : i + 1, i] = changes[:, i, None] @ steps[:, : i + 1].mT
+        R[:, i, i].masked_fill_(R[:, i, i] <= 0, 1e30)  # Switches off a pair that measured nothing.
         better = trial.value <= point.value + rounding
         length = torch.where(better, length * 3, length * 0.3).clamp_(max=1)
-        if not (better | done).all():
+        if not (better.is_cpu and better.all()):
             trial = _Point(
                 torch.where(better[:, None, None], trial.W, point.W),
                 torch.where(better, trial.value, point.value),
@@ -171,15 +203,15 @@ def _descend(
 
 
 def _inverse_hessian_times(
-    gradient: Tensor, S: Tensor, Y: Tensor, precondition: Callable[[Tensor], Tensor]
+    gradient: Tensor, S: Tensor, Y: Tensor, R: Tensor, precondition: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """Apply L-BFGS for steps S and gradient changes Y, with each loop as a triangular solve."""
+    """Apply L-BFGS to a row vector, with each of its loops as a triangular solve.
+
+    S has the steps, Y the changes of the gradient, and R the upper triangle of SYᵀ.
+    """
     if S.shape[1] == 0:
         return precondition(gradient)
-    R = S @ Y.mT
-    curvatures = R.diagonal(dim1=1, dim2=2)
-    curvatures.masked_fill_(curvatures <= 0, 1e30)  # Switches off a pair that measured nothing.
-    alpha = torch.linalg.solve_triangular(R, S @ gradient, upper=True)
-    first = precondition(torch.baddbmm(gradient, Y.mT, alpha, alpha=-1))
-    excess = torch.baddbmm(curvatures[..., None] * alpha, Y, first, alpha=-1)
-    return torch.baddbmm(first, S.mT, torch.linalg.solve_triangular(R.mT, excess, upper=False))
+    alpha = torch.linalg.solve_triangular(R.mT, gradient @ S.mT, upper=False, left=False)
+    first = precondition(torch.baddbmm(gradient, alpha, Y, alpha=-1))
+    excess = torch.baddbmm(R.diagonal(dim1=1, dim2=2)[:, None] * alpha, first, Y.mT, alpha=-1)
+    return torch.baddbmm(first, torch.linalg.solve_triangular(R, excess, upper=True, left=False), S)

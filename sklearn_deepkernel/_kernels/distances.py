@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 import torch
+from sklearn.utils.extmath import safe_sparse_dot
 from torch import Tensor
 
 from .._utils import memory
@@ -51,7 +52,8 @@ class Points:
         a, b = self.coordinates, other.coordinates
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return inner(a, b, bias)
-        products = to_tensor((as_array(a) @ as_array(b).T).toarray(), self.squared_norms.device)
+        dense = safe_sparse_dot(as_array(a), as_array(b).T.tocsr(), dense_output=True)
+        products = to_tensor(dense, self.squared_norms.device)
         return products if bias is None else products.add_(bias)
 
     def paired_squared_distances(self, other: "Points") -> Tensor:

@@ -3,6 +3,7 @@
 Vectors are rows throughout, so that a block of them is contiguous.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
 """Each eigenpair returned has |Ku - λu| below this share of λ, or is at the rounding error."""
 
 # Small blocks need the fewest products in all. These are the smallest that multiply at full speed.
-_SMALL_BLOCK = {torch.float32: 32, torch.float64: 16}
+_SMALL_BLOCK = {torch.float32: 32, torch.float64: 12}
 _MAX_PASSES = 2000
 
 
@@ -114,9 +115,11 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
             # Only the newest block's image leaves the basis, so it holds all the residuals.
             residuals = torch.linalg.vector_norm(product(rotation[:k, new], remainder), dim=1)
             allowed = _allowed_residuals(values[:k], operator)
-            # A pass seldom gains two digits, and on a small matrix a check costs as much as one.
-            next_check = step + 1 + sum(bool((residuals > f * allowed).any()) for f in (1e4, 1e6))
-            if (residuals <= allowed).all():
+            excess = float((residuals / allowed).nan_to_num_(0).max())
+            # On a small matrix a check costs as much as a pass, and a digit takes about 14 vectors.
+            if operator.size < 32 * capacity:
+                next_check = step + int(math.log10(max(excess, 1)) * 14 / size)
+            if excess <= 1:
                 vectors, products = (product(rotation[:k], part[:used]) for part in (basis, images))
                 pairs = Eigenpairs(values[:k].to(like.dtype), vectors, products)
                 if _residuals_converged(pairs, operator):

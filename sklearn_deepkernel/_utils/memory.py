@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 import torch
 from sklearn import get_config
-from sklearn.utils import gen_batches
 
 CPU = torch.device("cpu")
 _MIB = 2**20
@@ -30,7 +29,8 @@ def block_rows(row_bytes: int) -> int:
 
 def blocks(n_rows: int, size: int) -> Iterator[slice]:
     """Cut the rows into consecutive slices of at most `size`."""
-    return gen_batches(n_rows, size) if n_rows else iter(())
+    # scikit-learn's gen_batches checks its arguments, which a small fit pays for many times over.
+    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, max(size, 1)))
 
 
 def budget(device: torch.device = CPU) -> int:
