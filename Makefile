@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint wheel-check bench
+.PHONY: demo test lint docs wheel-check bench
 
 demo: $(INSTALLED)
 	$(BIN)/python -m examples.demo
@@ -15,9 +15,14 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Writes build/docs/index.html, and fails on a warning.
+docs: $(INSTALLED)
+	$(BIN)/python -m sphinx --fail-on-warning --fresh-env --quiet --conf-dir docs . build/docs
+
 # Installs a wheel with only its declared dependencies, and runs the README's example on it.
+# ARGS="--git --hf" installs from a git URL instead, and then tries the hf extra too.
 wheel-check: $(INSTALLED)
-	bash .ci/wheel-check $(BIN)/python
+	bash .ci/wheel-check $(BIN)/python $(ARGS)
 
 # For example: make bench ARGS="W1 R1 --data data"
 bench: $(INSTALLED)

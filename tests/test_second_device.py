@@ -23,8 +23,8 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
 import sklearn_deepkernel as dk
-from sklearn_deepkernel._analysis import whole_kernel
 from sklearn_deepkernel._analysis.linear_models import Problems
+from sklearn_deepkernel._analysis.ridge import search
 from sklearn_deepkernel._analysis.softmax import Softmax, _Objective
 
 aten, CPU_KERNEL = torch.ops.aten, torch._C.DispatchKey.CPU
@@ -160,7 +160,7 @@ def whole_kernels(device):
     yield from (analysis.errors_, analysis.relevant_dimensions_)
     yield dk.LayerKernelClassifier(**options).fit(X, y % 3).predict_proba(X)
     yield dk.LayerKernelRegressor(**options | {"layers": [1, 3]}).fit(X, y + 0.5).predict(X)
-    with mock.patch.multiple(whole_kernel, EXACT_ROWS=100, landmark_count=lambda n: 64):
+    with mock.patch.multiple(search, EXACT_ROWS=100, landmark_count=lambda n: 64):
         yield dk.LayerKernelClassifier(**options).fit(X, y % 3).predict_proba(X)
 
 
