@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from .._kernels.distances import Points
 from .._kernels.kernels import Kernel
@@ -11,6 +12,9 @@ from .._utils import memory
 from .._utils.products import inner, product, symmetric_matmul
 from . import eigen
 from .spectrum import KernelStatistics, Projection, Spectrum, signs, within_rank
+
+# Up to here a dense product with the labels costs about what reading K does.
+_MANY_CLASSES = 64
 
 
 class _StoredMatrix:
@@ -115,7 +119,28 @@ def _matrices(
 
 def _statistics(matrix: _Matrix, trace: float, Y: Tensor) -> KernelStatistics:
     n = len(Y)
-    images = matrix.multiply(torch.cat([Y.new_ones((1, n)), Y.T])).double()
-    row_sums, mean = images[0], float(images[0].sum()) / n**2
+    row_sums, energy = _label_products(matrix, Y)
+    mean = float(row_sums.sum()) / n**2
     squared_norm = matrix.squared_norm() - 2 * float(row_sums @ row_sums) / n + (n * mean) ** 2
-    return KernelStatistics.of(trace - n * mean, squared_norm, float((images[1:] * Y.T).sum()), Y)
+    return KernelStatistics.of(trace - n * mean, squared_norm, energy, Y)
+
+
+def _label_products(matrix: _Matrix, Y: Tensor) -> tuple[Tensor, float]:
+    """Return K's row sums and tr YᵀKY, for centred Y."""
+    if isinstance(matrix, _StoredMatrix) and Y.shape[1] > _MANY_CLASSES:
+        floor = Y.amin(dim=0)
+        columns, rows = (floor != Y).T.nonzero().T
+        if len(rows) <= len(Y):  # They mark classes, so the product only adds up rows of K.
+            starts = torch.searchsorted(columns.contiguous(), torch.arange(len(floor)).to(rows))
+            marks = Y[rows, columns] - floor[columns]
+            images = embedding_bag(
+                rows, matrix.entries, starts, mode="sum", per_sample_weights=marks
+            )
+            row_sums = matrix.entries.sum(dim=1)
+            return row_sums.double(), _energy(images.addr_(floor, row_sums), Y)
+    images = matrix.multiply(torch.cat([Y.new_ones((1, len(Y))), Y.T]))
+    return images[0].double(), _energy(images[1:], Y)
+
+
+def _energy(images: Tensor, Y: Tensor) -> float:
+    return float((images * Y.T).sum(dtype=torch.float64))

@@ -1,4 +1,4 @@
-"""Rows on disk, a GPU, and a cluster."""
+"""Rows on disk, many classes, a GPU, and a cluster."""
 
 import joblib
 import numpy as np
@@ -8,9 +8,12 @@ import torch
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 from sklearn import config_context
-from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import GridSearchCV
+from sklearn.datasets import make_blobs
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import KernelCenterer
 from torch.utils.data import DataLoader, TensorDataset
 
 from sklearn_deepkernel import (
@@ -87,3 +90,23 @@ class TestOnGpu:
         X, y = digits[0].astype(np.float32), digits[1]
         pipeline = make_pipeline(estimator(device="cuda", random_state=0), RidgeClassifier())
         assert pipeline.fit(X[:1200], y[:1200]).score(X[1200:], y[1200:]) > 0.95
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_many_classes_of_few_rows_match_logistic_regression_and_the_alignment(dtype):
+    X, y = make_blobs(350, n_features=80, centers=70, cluster_std=14, random_state=0)
+    folds = list(StratifiedKFold(2).split(X, y))
+    analysis = KernelRelevantDimension(n_components=[60], sigma=200, cv=folds)
+    analysis.fit(X.astype(dtype), y)
+
+    K = KernelCenterer().fit_transform(rbf_kernel(X, gamma=1 / (2 * 200**2)))
+    Z = np.linalg.eigh(K)[1][:, -60:] * np.sqrt(len(X))
+    accuracy = (
+        cross_val_predict(LogisticRegression(C=100, solver="newton-cg", tol=1e-9), Z, y, cv=folds)
+        == y
+    )
+    assert 0.1 < accuracy.mean() < 0.9
+    assert analysis.cv_errors_[0, 0] == pytest.approx(1 - accuracy.mean(), abs=0.004)
+    L = KernelCenterer().fit_transform(1.0 * (y[:, None] == y))
+    alignment = (K * L).sum() / np.linalg.norm(K) / np.linalg.norm(L)
+    assert_allclose(analysis.alignments_, alignment, rtol=1e-4)
