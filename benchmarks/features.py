@@ -1,18 +1,24 @@
 """Deep features and supervised initialisation, beside scikit-learn and swimnetworks."""
 
 import warnings
+from functools import partial
 
 import numpy as np
+from scipy.spatial.distance import pdist
 from sklearn.datasets import load_digits
 from sklearn.kernel_approximation import Nystroem, RBFSampler
-from sklearn.linear_model import RidgeClassifier
+from sklearn.linear_model import RidgeClassifier, RidgeClassifierCV, RidgeCV
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV, PredefinedSplit
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
-from benchmarks.harness import Line, measure, ratio
+from benchmarks.harness import Line, measure, race, ratio, untimed
+from benchmarks.real.tables import boosting
+from benchmarks.real.tasks import TABLES
 from sklearn_deepkernel import DeepRBFFeatures, SupervisedKernelInit
+
+PENALTIES = (0.01, 1.0)
 
 
 def _flat(images):
@@ -21,63 +27,95 @@ def _flat(images):
 
 
 def _median_gamma(X):
-    sigma = DeepRBFFeatures(depth=1, n_components=2, random_state=0).fit(X).sigma_
-    return 0.5 / sigma**2
+    return 0.5 / np.median(pdist(X[:400])) ** 2
+
+
+def _ridge_accuracies(mapped, y, mapped_test, y_test):
+    """Return RidgeClassifier's accuracy at each penalty."""
+    models = (RidgeClassifier(penalty).fit(mapped, y) for penalty in PENALTIES)
+    return [100 * model.score(mapped_test, y_test) for model in models]
+
+
+def s2(data):
+    """The six tables, with RidgeCV on the features. Each figure is a mean over three seeds."""
+
+    def score(name, *steps, **options):
+        X, y, X_test, y_test = data.table(name)
+        is_real = y.dtype.kind == "f"
+        ridge = (RidgeCV if is_real else RidgeClassifierCV)(np.logspace(-4, 1, 6))
+        task = "regression" if is_real else "classification"
+        maps = (DeepRBFFeatures(task=task, random_state=seed, **options) for seed in range(3))
+        models = (make_pipeline(*steps, features, ridge).fit(X, y) for features in maps)
+        return 100 * np.mean([model.score(X_test, y_test) for model in models])
+
+    results, scores = "raw {:.2f}, standardised {:.2f}, fitted {:.2f} (boosting {:.2f})".format, []
+    for name in (name for name in TABLES if data.only in name):
+        sampled = score(name), score(name, StandardScaler())
+        scores.append([*sampled, score(name, method="fitted"), boosting(data, name)])
+        yield untimed(f"S2 {name[4:]}", results(*scores[-1]))
+    if scores:
+        raw, scaled, fitted, boosted = np.mean(scores, axis=0)
+        yield untimed(
+            "S2 raw columns", f"{raw:.2f} ({scaled:.2f})", "within 0.5", raw >= scaled - 0.5
+        )
+        yield untimed("S2 fitted", f"{fitted:.2f} ({boosted:.2f})", "boosting", fitted >= boosted)
 
 
 def w6(data):
-    """1,000 features of MNIST. The time is that of fit_transform, without the classifier.
-
-    Each map's ridge penalty is chosen on the last 10,000 training rows.
-    """
+    """1,000 features of MNIST: the time of fit_transform. `w6_accuracy` judges the defaults."""
     X, y, X_test, y_test = _flat(data.mnist)
     gamma = _median_gamma(X)
 
-    def run(features):
-        timed = measure(lambda: features.fit_transform(X, y), repeats=5)
-        split = PredefinedSplit(np.where(np.arange(len(y)) < len(y) - 10_000, -1, 0))
-        classifier = GridSearchCV(RidgeClassifier(), {"alpha": [0.01, 0.1, 1]}, cv=split)
-        classifier.fit(timed.result, y)
-        return timed._replace(result=100 * classifier.score(features.transform(X_test), y_test))
+    def job(features):
+        return lambda: (features, features.fit_transform(X, y))
 
-    def kernel_error(features):
-        rows = features.transform(X_test[:1000])
-        return np.sqrt(np.mean((rows @ rows.T - rbf_kernel(X_test[:1000], gamma=gamma)) ** 2))
+    def kernel_errors(*results):
+        truth = rbf_kernel(X_test[:1000], gamma=gamma)
+        mapped = (features.transform(X_test[:1000]) for features, _ in results)
+        ours, theirs = (np.sqrt(np.mean((rows @ rows.T - truth) ** 2)) for rows in mapped)
+        return f"kernel error {ours:.4f} ({theirs:.4f})", ours < theirs
 
-    pair = (
-        DeepRBFFeatures(depth=1, random_state=0),
-        RBFSampler(gamma=gamma, n_components=1000, random_state=0),
-    )
-    ours, baseline = map(run, pair)
-    errors = [kernel_error(features) for features in pair]
-    yield Line(
-        "W6 `depth=1` against `RBFSampler`",
-        ours,
-        baseline,
-        f"kernel error {errors[0]:.4f} ({errors[1]:.4f}), {_accuracies(ours, baseline)}",
-        "1.5×, lower error",
-        ratio(ours, baseline) >= 1.5 and errors[0] < errors[1],
-    )
-    baseline = run(Nystroem(gamma=gamma, n_components=1000, random_state=0))
-    ours = run(DeepRBFFeatures(random_state=0))
-    met = ratio(ours, baseline) >= 2 and ours.result >= 96.3
-    yield Line(
-        "W6 defaults against `Nystroem`",
-        ours,
-        baseline,
-        _accuracies(ours, baseline),
-        "2×, 96.3%",
-        met,
-    )
-    ours = run(DeepRBFFeatures(method="fitted", random_state=0))
-    yield Line(
-        'W6 `method="fitted"`',
-        ours,
-        baseline,
-        _accuracies(ours, baseline),
-        "97.3%",
-        ours.result >= 97.3,
-    )
+    def accuracy(features, mapped):
+        return (
+            RidgeClassifier(PENALTIES[0]).fit(mapped, y).score(features.transform(X_test), y_test)
+        )
+
+    def accuracies(*results):
+        ours, theirs = (accuracy(*result) for result in results)
+        return f"{ours:.2%} ({theirs:.2%})", ours >= theirs
+
+    shallow = DeepRBFFeatures(depth=1, sigma=(2 * gamma) ** -0.5)
+    sampler = RBFSampler(gamma=gamma, n_components=1000, random_state=0)
+    name = "W6 `depth=1` against `RBFSampler`"
+    yield race(name, job(shallow), job(sampler), compare=kernel_errors, target=1.5)
+    nystroem = job(Nystroem(gamma=gamma, n_components=1000, random_state=0))
+    name = "W6 defaults against `Nystroem`"
+    yield race(name, job(DeepRBFFeatures()), nystroem, compare=accuracies, target=3)
+    fitted = measure(job(DeepRBFFeatures(method="fitted")), repeats=1)
+    score = accuracy(*fitted.result)
+    yield Line('W6 `method="fitted"`', fitted, None, f"{score:.2%}", "97.3%", score >= 0.973)
+
+
+def w6_accuracy(data):
+    """The defaults beside Nystroem at two fixed ridge penalties, over five seeds."""
+    for name in "mnist", "cifar":
+        X, y, X_test, y_test = _flat(getattr(data, name))
+
+        def score(features, X=X, y=y, X_test=X_test, y_test=y_test):
+            return _ridge_accuracies(
+                features.fit_transform(X), y, features.transform(X_test), y_test
+            )
+
+        nystroem = partial(Nystroem, gamma=_median_gamma(X), n_components=1000)
+        ours = [score(DeepRBFFeatures(random_state=seed)) for seed in range(5)]
+        theirs = [
+            data.saved(f"{name}-nystroem-{seed}", partial(score, nystroem(random_state=seed)))
+            for seed in range(5)
+        ]
+        for penalty, a, b in zip(PENALTIES, np.mean(ours, 0), np.mean(theirs, 0), strict=True):
+            yield untimed(
+                f"W6 {name}, penalty {penalty:g}", f"{a:.2f}% ({b:.2f}%)", "level", a >= b
+            )
 
 
 def w7(data):
@@ -111,44 +149,50 @@ def w7(data):
 
 
 def w8(data):
-    """Small problems, where overheads count."""
-    digits, labels = load_digits(return_X_y=True)
-    for n in (200, 1797):
-        yield from _small(digits[:n] / 16, labels[:n])
+    """Small problems, where overheads count. Accuracy is that on 397 other digits."""
+    X, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(X))
+    X, y = X[order] / 16, y[order]
+    for n_rows in (200, 1400):
+        yield from _small(X[:n_rows], y[:n_rows], X[1400:], y[1400:])
 
 
-def _small(X, y):
-    width = min(len(X), 1000)  # Nystroem has no more columns than rows.
-    nystroem = Nystroem(gamma=_median_gamma(X), n_components=width, random_state=0)
-    jobs = {
-        "`DeepRBFFeatures` against `Nystroem`": (
-            lambda: DeepRBFFeatures(n_components=width, random_state=0).fit_transform(X),
-            lambda: nystroem.fit_transform(X),
-            f"{width:,} columns each",
-        ),
-        "`SupervisedKernelInit` against `MLPClassifier`": (
-            lambda: SupervisedKernelInit(random_state=0).fit(X, y),
+def _small(X, y, X_test, y_test):
+    def compare(*scores):
+        """Allow for two standard errors of an accuracy on so few rows."""
+        ours, theirs = scores
+        allowance = 2 * np.sqrt(theirs * (1 - theirs) / len(y_test))
+        return f"{ours:.1%} ({theirs:.1%})", ours >= theirs - allowance
+
+    def of_models(*models):
+        return compare(*(model.score(X_test, y_test) for model in models))
+
+    def of_features(*results):
+        ridge = RidgeClassifier(PENALTIES[0])
+        return compare(
+            *(ridge.fit(rows, y).score(f.transform(X_test), y_test) for f, rows in results)
+        )
+
+    def mapping(features):
+        return lambda: (features, features.fit_transform(X))
+
+    width, target = min(len(X), 1000), 2 if len(X) >= 1000 else 1  # Nystroem has no more columns.
+    yield race(
+        f"W8 `DeepRBFFeatures` against `Nystroem`, {len(X):,} rows, {width:,} columns",
+        mapping(DeepRBFFeatures(n_components=width)),
+        mapping(Nystroem(gamma=_median_gamma(X), n_components=width, random_state=0)),
+        compare=of_features,
+        target=target,
+    )
+    with warnings.catch_warnings(action="ignore"):  # The MLP may stop unconverged.
+        line = race(
+            f"W8 `SupervisedKernelInit` against `MLPClassifier`, {len(X):,} rows, 800 units",
+            lambda: SupervisedKernelInit().fit(X, y),
             lambda: MLPClassifier((800,), random_state=0).fit(X, y),
-            "800 units each",
-        ),
-    }
-    if width < 1000:
-        jobs["`DeepRBFFeatures`, 1,000 columns, against `Nystroem`"] = (
-            lambda: DeepRBFFeatures(random_state=0).fit_transform(X),
-            lambda: nystroem.fit_transform(X),
-            f"`Nystroem` gives only {width:,}",
+            compare=of_models,
+            target=target,
         )
-    for name, (our_job, their_job, note) in jobs.items():
-        with warnings.catch_warnings(action="ignore"):  # The MLP may stop unconverged.
-            ours, baseline = (measure(job, repeats=20, patience=2) for job in (our_job, their_job))
-        yield Line(
-            f"W8 {name}, {len(X):,} rows",
-            ours,
-            baseline,
-            note,
-            "never slower",
-            ratio(ours, baseline) >= 1,
-        )
+    yield line
 
 
 def _accuracies(ours, baseline):

@@ -10,7 +10,7 @@ from pathlib import Path
 import sklearn
 import torch
 
-from benchmarks import analysis, features, predictors, scale, wide
+from benchmarks import analysis, features, predictors, scale, starts, wide
 from benchmarks.data import Data, NoDataError
 from benchmarks.harness import HEADER, untimed
 from benchmarks.real import accuracy, peers, speed, tables
@@ -43,6 +43,11 @@ WORKLOADS = {
     "R7": [accuracy.r7],
     "R8/accuracy": [tables.r8],
     "R8/time": [tables.r8_time],
+    "S1/cifar": [partial(starts.s1, name="cifar")],
+    "S1/mnist": [partial(starts.s1, name="mnist")],
+    "S1/transformer": [starts.transformer],
+    "S1/head": [starts.new_head],
+    "S2": [features.s2],
     "W1": [analysis.w1],
     "W2": [analysis.w2],
     "W3/grid": [analysis.w3],
@@ -53,7 +58,8 @@ WORKLOADS = {
     "W4/nystrom": [scale.w4],
     "W4/analysis": [scale.w4_analysis],
     "W5": [scale.w5],
-    "W6": [features.w6],
+    "W6/time": [features.w6],
+    "W6/accuracy": [features.w6_accuracy],
     "W7": [features.w7],
     "W8/analysis": [wide.w8],
     "W8/features": [features.w8],

@@ -86,7 +86,8 @@ def fitted_weights(
     Z = inner(rows, axes, -axes @ mean)
     Z[:, -1] = center and thresholds
     # With few rows for each unit, smaller rounds catch the point where overfitting starts.
-    per_round = max(n_units // (6 if len(rows) > 8 * n_units else 10), 4)
+    n_rounds = 6 if len(rows) > 8 * n_units else max(10, 30 // len(objective.values))
+    per_round = max(n_units // n_rounds, 4)
     losses: list[Tensor] = []
     features: list[Tensor] = []
     overfitted = False
@@ -101,7 +102,7 @@ def fitted_weights(
             features.append(activation(inner(held_out, weights[-1], offsets[-1])))
             losses.append(validation.residuals(linear_scores(features, *model)).square().sum(0))
             if (best := _best_if_past(losses)) is not None:
-                overfitted = True
+                overfitted, per_round = True, max(n_units // 10, 4)
                 del weights[best + 1 :], offsets[best + 1 :]
                 continue
         weight = _next_units(Z, residuals, min(missing, per_round), generator)

@@ -57,16 +57,16 @@ def whitening(
 
 
 def principal_filters(
-    variances: Tensor, n_units: int, generator: Generator, *, paired: bool
+    variances: Tensor, n_units: int, activated: bool, generator: Generator
 ) -> Tensor:
-    """Return units along the leading axes, and then random ones. The last column is the bias.
+    """Return pairs of units along the leading axes, then random ones. The last column is the bias.
 
-    A rectifier drops one side, so `paired` gives each axis a unit of either sign.
+    A rectifier drops one side, so a pair has both signs. Units that are not activated are random.
     """
     n_axes = len(variances)
     leading = torch.eye(n_axes, dtype=variances.dtype, device=variances.device)[variances > 0.01]
-    leading = leading[: n_units // (1 + paired)]
-    leading = torch.cat([leading, -leading]) if paired else leading
+    leading = leading[: n_units // 2 * activated]
+    leading = torch.cat([leading, -leading])
     rest = gaussian(n_units - len(leading), n_axes, like=variances, generator=generator)
     return _standardized(torch.nn.functional.pad(torch.cat([leading, rest]), (0, 1)), variances)
 

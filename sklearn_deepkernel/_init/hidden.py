@@ -65,14 +65,16 @@ class HiddenLayer:
         self, patches: Tensor, n_rows: int, wiring: Wiring, sizes: list[int], grid: list[int]
     ) -> tuple[Tensor, Tensor]:
         """Whiten the patches. Then fit the responses on `n_rows` rows, as pooled to the grid."""
-        power, paired = _INNER_WHITENING if wiring.sources else 1.0, bool(wiring.activation)
+        # A layer with no activation, such as a patch embedding, only has to pass its input on.
+        activated = bool(wiring.activation)
+        power = activated * (_INNER_WHITENING if wiring.sources else 1.0)
         side = int(_MOST_POSITIONS ** (1 / len(grid)))
         counts = [max(min(size, side) // n, 1) * n for size, n in zip(sizes, grid, strict=True)]
 
         def make(group: Tensor, n_units: int) -> tuple[Tensor, Tensor]:
             n_axes = max(min(max(round(_AXES_PER_UNIT * n_units), _AXES[0]), _AXES[1]), n_units)
             frame = whitening(group, n_axes, power, self.generator, center=self.center)
-            filters = principal_filters(frame.variances, n_units, self.generator, paired=paired)
+            filters = principal_filters(frame.variances, n_units, activated, self.generator)
             if n_rows:
                 pooling = partial(whitened_lattice, self.layer, frame, counts)
                 cells = self.reader.read(self.name, n_rows, lambda x: _by_cell(pooling(x), grid))
