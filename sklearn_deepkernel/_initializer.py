@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import (
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
@@ -36,13 +35,13 @@ from ._inputs.sources import Source, check_fixed_order
 from ._inputs.validation import validate
 from ._layers.extractor import LayerExtractor
 from ._layers.probe import ShapeProbe
-from ._models.copies import eval_copy
-from ._models.feeding import device_of
+from ._models.copies import eval_copy, weights_of
 from ._models.nets import fed_batches
 from ._models.steps import first_source
 from ._models.unwrapping import unwrap
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_count, resolve_device
+from ._utils.devices import place_for_copy
 from ._utils.modes import default_modes
 from ._utils.targets import TASKS, Targets, check_classes_seen, check_targets, encode
 
@@ -276,11 +275,9 @@ class SupervisedKernelInit(
             shape = sample.two_rows, self.hidden_layer_sizes, count_outputs(targets)
             module = mlp(*shape, generator)
         else:
-            module = eval_copy(module)
+            module = eval_copy(module, device or place_for_copy(weights_of(module)))
         for name, parameter in module.named_parameters():
             parameter.requires_grad &= name not in kept
-        if device is None and device_of(module).type == "mps":  # It has no float64.
-            device = torch.device("cpu")
         probe = ShapeProbe(module.to(device), sample.two_rows)
         params = InitParams(*(getattr(self, name) for name in InitParams._fields))
         self.task_, self.classes_ = targets.task, targets.classes

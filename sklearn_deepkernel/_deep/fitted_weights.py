@@ -6,7 +6,9 @@ residuals of a linear readout of the units so far. So each round takes leading e
 Mitrovic et al., whose coefficients are solved for instead of drawn.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
@@ -15,20 +17,21 @@ from .._utils import memory
 from .._utils.products import inner
 from .draws import gaussian, uniform
 from .objectives import Objective
-from .ridge import Ridge, held_out_penalty, linear_scores, reciprocal
+from .ridge import Ridge, linear_scores, principal_axes, reciprocal
 from .scaling import conditioned
 
 # Constants rather than shares of free memory, so that results are the same on every machine.
 _MOST_ROWS = 100_000
 _MOST_NUMBERS = 2**28
 _FEWEST_ROWS = 1000
+_NARROWED_WIDTH = 1024
 _PRINCIPAL_AXES = 80
 _PREDICTIVE_AXES = 16
 _ROWS_FOR_AXES = 16_000
 _STEPS = 3
 # Large weights on minor axes would multiply every change of the layer below, level upon level,
 # and the first steps of training would undo the start.
-_MIN_PASSING_PENALTY = 1.0
+_PASSING_PENALTIES = (1, 4, 16, 64)
 
 
 def sample_size(max_samples: int | str, numbers_per_row: int) -> int:
@@ -67,8 +70,10 @@ def fitted_weights(
     `activation` maps pre-activations of shape (n, units) to features. Without `thresholds` the
     biases only centre the pre-activations, and without `center` they are zero.
     """
-    rows, objective, to_columns = conditioned(rows, objective, center=center, any_units=any_units)
-    mean, linear, axes = _axes(rows, objective, center)
+    rows, objective, to_columns = conditioned(
+        rows, objective, center=center, any_units=any_units, most=_NARROWED_WIDTH
+    )
+    mean, linear, axes = _axes(rows, objective, center, generator)
     held_out, validation = rows[objective.held_out] - mean, objective.of(objective.held_out)
     rows, objective = rows[objective.fitted], objective.of(objective.fitted)
 
@@ -125,27 +130,37 @@ def _best_if_past(losses: list[Tensor]) -> int | None:
     return best if excess.sum() > 1.5 * excess.std(correction=0) * len(excess) ** 0.5 else None
 
 
-def _axes(rows: Tensor, objective: Objective, center: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _axes(
+    rows: Tensor, objective: Objective, center: bool, generator: Generator
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the mean, the ridge weights of each output, and the axes that units lie along."""
     some = slice(objective.n_held_out, objective.n_held_out + _ROWS_FOR_AXES)
-    ridge = Ridge(rows[some], center=center)
-    variances, principal, loadings = spectrum = ridge.principal_axes(objective.values[:, some])
-    penalty = max(held_out_penalty(rows, objective, ridge, spectrum), _MIN_PASSING_PENALTY)
-    coefficients = loadings / (variances + penalty)
+    ridge, held_out = Ridge(rows[some], center=center), objective.held_out
+    least_squares = objective.of(some)._replace(units=rows.new_ones(1))
+    linear, least = torch.empty(0), math.inf
+    for penalty in _PASSING_PENALTIES:
+        weight, bias, _ = ridge.solve(least_squares, penalty, 1)
+        error = float(
+            torch.dist(inner(rows[held_out], weight, bias).T, objective.values[:, held_out])
+        )
+        if error > least:
+            break
+        linear, least = weight * reciprocal(weight.abs().amax(1, keepdim=True)), error
 
-    deviations = variances.sqrt()
-    deviations *= deviations > 1e-3 * deviations[0]
-    whitened = principal * reciprocal(deviations)[:, None]
+    covariance = ridge.covariance()
+    variances, principal = principal_axes(
+        partial(inner, B=covariance), _PRINCIPAL_AXES, covariance[0], generator
+    )
+    deviations = variances.sqrt() * (variances > 1e-6 * variances[0])
     # Half whitening: full whitening lets the noisy minor axes take over the eigenvectors.
-    head, tail = slice(_PRINCIPAL_AXES), slice(_PRINCIPAL_AXES, None)
-    spreads = (deviations[head] * reciprocal(deviations[head].mean())).sqrt()
-    axes = whitened[head] * spreads[:, None]
-    if len(whitened) > _PRINCIPAL_AXES:  # Add what the other axes predict.
-        missed = torch.linalg.svd(coefficients[:, tail] * deviations[tail], full_matrices=False)
-        directions = missed.Vh[1e-3 * missed.S[0] < missed.S][:_PREDICTIVE_AXES]
-        axes = torch.cat([axes, directions @ whitened[tail] / 2])
-    linear = coefficients * reciprocal(coefficients.abs().amax(1, keepdim=True)) @ principal
-    return ridge.mean, linear.to(rows.dtype), axes[axes.any(1)].to(rows.dtype)
+    axes = principal * reciprocal(deviations * deviations.mean()).sqrt()[:, None]
+    if len(covariance) > _PRINCIPAL_AXES:  # Add what the other axes predict, whitened.
+        missed = linear.double() - linear.double() @ principal.T @ principal
+        multiply = partial(inner, B=missed @ covariance @ missed.T)
+        spreads, mixtures = principal_axes(multiply, _PREDICTIVE_AXES, missed[:, 0], generator)
+        factors = reciprocal(2 * spreads.sqrt()) * (spreads > 1e-6 * spreads[0].clamp(min=1))
+        axes = torch.cat([axes, factors[:, None] * mixtures @ missed])
+    return ridge.mean, linear * ridge.scale.to(rows), (axes[axes.any(1)] * ridge.scale).to(rows)
 
 
 def _passing_units(

@@ -13,9 +13,8 @@ from torch import Generator, Tensor
 from .._utils.products import inner
 from .draws import gaussian
 from .objectives import Objective
-from .ridge import reciprocal
+from .ridge import principal_axes, reciprocal
 
-_EXACT_WIDTH = 300
 _NOISE_FLOOR = 0.005
 _BATCH_ROWS = 64
 _PASSES = 3
@@ -40,20 +39,16 @@ def whitening(
     unit = reciprocal((patches - mean).abs_().amax())
     rows = (patches - mean).mul_(unit)
     columns = rows.T.contiguous()
-    basis = torch.eye(len(columns), dtype=rows.dtype, device=rows.device)
-    if len(columns) > max(_EXACT_WIDTH, 2 * n_axes):  # Subspace iteration.
-        basis = gaussian(n_axes + 16, len(columns), like=rows, generator=generator)
-        for _ in range(2):
-            spanning = inner(columns, inner(rows, basis).T.contiguous())
-            basis = torch.linalg.qr(spanning).Q.T.contiguous()
-        columns = inner(rows, basis).T.contiguous()
-    variances, axes = torch.linalg.eigh(inner(columns, columns).double() / len(rows))
-    variances, axes = variances.flip(0).clamp_(min=0), axes.T.flip(0)[:n_axes].to(rows) @ basis
-    factors = reciprocal(variances + _NOISE_FLOOR * variances.mean())[:n_axes] ** (power / 2)
-    variances = variances[:n_axes] * factors**2
+
+    def multiply(basis: Tensor) -> Tensor:
+        return inner(columns, inner(rows, basis).T.contiguous()).T / len(rows)
+
+    variances, axes = principal_axes(multiply, n_axes, mean, generator)
+    factors = reciprocal(variances + _NOISE_FLOOR * rows.square().mean()) ** (power / 2)
+    variances *= factors**2
     factors *= reciprocal(variances.mean()).sqrt()
     variances *= reciprocal(variances.mean())
-    return Whitening(axes * (factors.to(rows) * unit)[:, None], mean, variances.to(rows))
+    return Whitening(axes * (factors * unit)[:, None], mean, variances)
 
 
 def principal_filters(

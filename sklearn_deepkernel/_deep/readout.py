@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._utils.products import inner
 from .objectives import Objective
-from .ridge import Ridge, held_out_penalty, reciprocal
+from .ridge import Ridge, reciprocal
 from .scaling import column_scales, conditioned
 
 _STEPS = 12
@@ -20,7 +20,7 @@ def ridge_readout(
     rows, objective, to_columns = conditioned(rows, objective, center=center, any_units=any_units)
     training, validation = objective.of(objective.fitted), objective.of(objective.held_out)
     ridge = Ridge(rows[objective.fitted], center=center)
-    penalty = held_out_penalty(rows, objective, ridge, ridge.principal_axes(training.values))
+    penalty = ridge.held_out_penalty(rows, objective)
     penalty = max(penalty, _MIN_MARGIN_PENALTY * objective.is_classes)
     weight, bias, _ = ridge.solve(training, penalty, _STEPS)
     scale = _output_scale(inner(rows[objective.held_out], weight, bias).T, validation)

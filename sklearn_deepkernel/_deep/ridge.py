@@ -1,13 +1,17 @@
 """Ridge regression for any number of targets, on columns that may come a few at a time."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from .._utils.memory import blocks, empty
 from .._utils.products import inner
+from .draws import gaussian
 from .objectives import Objective
+
+_EXACT_WIDTH = 300
 
 
 class Ridge:
@@ -64,13 +68,29 @@ class Ridge:
         scores = torch.zeros_like(objective.values) if scores is None else scores
         return fit(objective.squared_hinge_targets(lambda t: fit(t)[2], scores, n_steps))
 
-    def principal_axes(self, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the variances, whose mean is one, their axes, and the targets' covariances."""
-        variances, axes = torch.linalg.eigh(self._moments[: self._width, : self._width])
-        scale = reciprocal(variances.mean()).sqrt()
-        axes = axes.T.flip(0) * scale
-        loadings = (axes @ self._covariances(targets)).T
-        return variances.flip(0).clamp_(min=0) * scale**2, axes * self._unit, loadings
+    def covariance(self) -> Tensor:
+        """Return the columns' covariance, scaled to a mean variance of one, in float64."""
+        moments = self._moments[: self._width, : self._width]
+        return moments * reciprocal(moments.diagonal().mean())
+
+    @property
+    def scale(self) -> Tensor:
+        """The factor that gives the centred columns a mean variance of one."""
+        return self._unit * reciprocal(self._moments.diagonal()[: self._width].mean()).sqrt()
+
+    def held_out_penalty(self, rows: Tensor, objective: Objective) -> float:
+        """Return the penalty whose least-squares fit does best on the objective's held-out rows."""
+        targets = objective.values[:, objective.fitted]
+        variances, axes = torch.linalg.eigh(self.covariance())
+        loadings = (axes.T @ self._covariances(targets)).T * self.scale / self._unit
+        components = inner(rows[objective.held_out] - self.mean, (axes.T * self.scale).to(rows))
+        wanted = objective.values[:, objective.held_out].T - targets.mean(1) * self.center
+        penalties = torch.logspace(-5, 2, 15, dtype=torch.float64, device=rows.device)
+        errors = [
+            torch.dist(inner(components, (loadings / shrunk).to(rows)), wanted)
+            for shrunk in variances.clamp(min=0) + penalties[:, None]
+        ]
+        return float(penalties[torch.stack(errors).argmin()])
 
     def _covariances(self, targets: Tensor) -> Tensor:
         centred = targets - targets.mean(1, keepdim=True) * self.center
@@ -83,20 +103,21 @@ def linear_scores(parts: list[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
     return reduce(Tensor.add_, terms).add_(bias).T.contiguous()
 
 
-def held_out_penalty(
-    rows: Tensor, objective: Objective, ridge: Ridge, spectrum: tuple[Tensor, Tensor, Tensor]
-) -> float:
-    """Return the penalty whose least-squares fit has the least error on the held-out rows."""
-    variances, axes, loadings = spectrum
-    components = inner(rows[objective.held_out] - ridge.mean, axes.to(rows.dtype))
-    mean = objective.values[:, objective.fitted].mean(1) * ridge.center
-    wanted = objective.values[:, objective.held_out].T - mean
-    penalties = torch.logspace(-5, 2, 15, dtype=torch.float64, device=rows.device)
-    errors = [
-        torch.dist(inner(components, (loadings / shrunk).to(rows.dtype)), wanted)
-        for shrunk in variances + penalties[:, None]
-    ]
-    return float(penalties[torch.stack(errors).argmin()])
+def principal_axes(
+    multiply: Callable[[Tensor], Tensor], count: int, like: Tensor, generator: Generator
+) -> tuple[Tensor, Tensor]:
+    """Return a covariance's largest eigenvalues and their axes, by subspace iteration if wide.
+
+    `multiply` takes rows, as long as `like` and of its dtype, to their product with the covariance.
+    """
+    if len(like) <= max(_EXACT_WIDTH, 2 * count):
+        basis = torch.eye(len(like), dtype=like.dtype, device=like.device)
+    else:
+        basis = gaussian(count + 32, len(like), like=like, generator=generator)
+        for _ in range(2):
+            basis = torch.linalg.qr(multiply(basis).T).Q.T.contiguous()
+    variances, axes = torch.linalg.eigh(inner(multiply(basis), basis).double())
+    return variances.flip(0)[:count].clamp(min=0).to(like), axes.T.flip(0)[:count].to(like) @ basis
 
 
 def affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -57,23 +57,31 @@ def default_sigma(rows: Tensor, depth: int) -> Tensor:
 
 
 def conditioned(
-    rows: Tensor, objective: Objective, *, center: bool, any_units: bool
+    rows: Tensor,
+    objective: Objective,
+    *,
+    center: bool,
+    any_units: bool,
+    most: int = _MAX_DIMENSIONS,
 ) -> tuple[Tensor, Objective, Callable[[Tensor], Tensor]]:
     """Return dense, narrow rows in one unit and without outliers, with their objective.
 
     Only columns that may be in `any_units` are rescaled: among units that we made, a small one
     is nearly dead. The function takes weights on these rows to weights on the given ones.
+    Rows that must be narrowed keep at `most` so many dimensions.
     """
     scales = rows.new_ones((), layout=torch.strided)
     if not rows.is_sparse or rows.shape[1] <= _MAX_DIMENSIONS:
         rows, objective = _without_outliers(rows.to_dense(), objective)
         scales = column_scales(rows[: rows_for_scales(rows.shape[1])]) if any_units else scales
         rows = rows / scales if scales.ndim else rows
-    rows, basis = _narrowed(rows, objective, center=center)
+    rows, basis = _narrowed(rows, objective, center, most)
     return rows, objective, lambda weight: (weight if basis is None else weight @ basis) / scales
 
 
-def _narrowed(rows: Tensor, objective: Objective, *, center: bool) -> tuple[Tensor, Tensor | None]:
+def _narrowed(
+    rows: Tensor, objective: Objective, center: bool, most: int
+) -> tuple[Tensor, Tensor | None]:
     """Return dense rows that are narrow enough to factorise, and their basis if they need one.
 
     The basis spans landmark rows and the targets' mean directions. It loses nothing when all the
@@ -83,6 +91,7 @@ def _narrowed(rows: Tensor, objective: Objective, *, center: bool) -> tuple[Tens
     dimensions = min(n_rows, _MAX_DIMENSIONS, max(_MAX_BASIS_ENTRIES // width, 128))
     if width <= max(dimensions, 128):
         return rows.to_dense(), None
+    dimensions = min(dimensions, most)
     chosen = torch.arange(n_rows - dimensions, n_rows, device=rows.device)
     spanning = rows.index_select(0, chosen).to_dense()
     mean = spanning.mean(0) * center
@@ -90,7 +99,7 @@ def _narrowed(rows: Tensor, objective: Objective, *, center: bool) -> tuple[Tens
     if dimensions < n_rows:
         weights = objective.values - objective.values[:, objective.fitted].mean(1, keepdim=True)
         weights[:, : objective.n_held_out] = 0
-        spanning = torch.cat([(rows.t() @ weights.T).T, spanning])[:dimensions]
+        spanning = torch.cat([weights @ rows, spanning])[:dimensions]
     spanning *= reciprocal(spanning.abs().amax(1, keepdim=True))
     basis = torch.linalg.qr(spanning.T).Q.T.contiguous()
     return affine(rows, basis), basis

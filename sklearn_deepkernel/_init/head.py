@@ -12,7 +12,7 @@ from .._utils.targets import Targets
 from .wiring import Wiring, trace_wiring
 
 _EDGE = 1e-3
-_INVERSES = {
+INVERSES = {
     "sigmoid": lambda y: y.logit(_EDGE),
     "tanh": lambda y: y.clamp(_EDGE - 1, 1 - _EDGE).atanh(),
     "softmax": lambda y: y.clamp(min=_EDGE).log(),
@@ -64,7 +64,7 @@ def find_head(
 
 def before_activation(values: Tensor, activation: str | None) -> Tensor:
     """Return the real targets that a last layer needs, if a squashing function follows it."""
-    return _INVERSES[activation](values) if activation in _INVERSES else values
+    return INVERSES[activation](values) if activation in INVERSES else values
 
 
 def slope_after(probe: ShapeProbe, head: str, *, is_classes: bool) -> tuple[Tensor, Tensor]:

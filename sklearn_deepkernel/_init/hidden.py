@@ -20,8 +20,7 @@ from .wiring import Wiring
 
 # Full whitening suits raw patches. Further up, it would let the noisy minor axes take over.
 _INNER_WHITENING = 0.4
-_AXES_PER_UNIT = 1.5
-_AXES = (48, 256)
+_FEWEST_AXES = 48
 _MOST_POSITIONS = 100
 
 
@@ -72,7 +71,7 @@ class HiddenLayer:
         counts = [max(min(size, side) // n, 1) * n for size, n in zip(sizes, grid, strict=True)]
 
         def make(group: Tensor, n_units: int) -> tuple[Tensor, Tensor]:
-            n_axes = max(min(max(round(_AXES_PER_UNIT * n_units), _AXES[0]), _AXES[1]), n_units)
+            n_axes = max(n_units, _FEWEST_AXES)
             frame = whitening(group, n_axes, power, self.generator, center=self.center)
             filters = principal_filters(frame.variances, n_units, activated, self.generator)
             if n_rows:

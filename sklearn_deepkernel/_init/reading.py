@@ -21,9 +21,9 @@ from .._utils import memory
 from .._utils.products import inner
 from .sample import Sample
 
-# A batch whose widest tensor is this small stays in the cache, and runs up to three times faster.
-_BATCH_BYTES = 2**22
-_BATCH_ROWS = (8, 2048)
+# Images in a batch whose widest tensor is this small stay in the cache, which is thrice as fast.
+_BATCH_BYTES = 6 * 2**20
+_ROWS_TO_COMPARE = 256
 
 
 class LayerInputReader:
@@ -36,10 +36,14 @@ class LayerInputReader:
             raise ValueError("The output of the network has no axis of rows.")
         self._names[None], self._sample = "output", sample
         self.positions = sample.positions
+        self.last_features: Tensor | None = None
+        """The activated output of the layer that was set last, if it has one vector for a row."""
         self._has_images = any(isinstance(part, nn.Conv2d) for part in probe.module.modules())
-        batch_size = min(
-            max(_BATCH_BYTES // probe.largest_row_bytes(), _BATCH_ROWS[0]), _BATCH_ROWS[1]
-        )
+        batch_size: int | str = "auto"
+        self._part_rows = len(sample.positions)
+        if self._has_images:
+            batch_size = max(_BATCH_BYTES // probe.largest_row_bytes(), 8)
+            self._part_rows = 4 * batch_size
         names = list(self._names.values())
         fitted = LayerExtractor(probe.module, names, "flatten", batch_size, cache=False)
         self._extractor = replace(
@@ -51,19 +55,25 @@ class LayerInputReader:
         return self._extractor.select([self._names[name] for name in dict.fromkeys(layers)])
 
     def read(self, layer: str | None, n_rows: int, pooling: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return a matrix of what `pooling` makes of each of the sample's first rows."""
+        """Return a matrix of what `pooling` makes of each of the sample's first rows.
+
+        Where a few rows show that it is `last_features`, the network is not run on the others.
+        """
+        known, self.last_features = self.last_features, None
+        if known is not None and len(known) >= n_rows > _ROWS_TO_COMPARE:
+            few, expected = self.read(layer, _ROWS_TO_COMPARE, pooling), known[:_ROWS_TO_COMPARE]
+            if few.shape == expected.shape and torch.allclose(few, expected, 1e-4, 1e-4):
+                return known[:n_rows]
         extractor = self._extractor.select([self._names[layer]], pooling)
         matrix, filled = None, 0
-        for part in self._sample.first(n_rows):
-            with _ChannelsLast() if self._has_images else nullcontext():
-                blocks = [
-                    rows for block, _ in extractor.iter_blocks(part) for rows in block.values()
-                ]
-            for rows in blocks:
-                if matrix is None:
-                    matrix = memory.empty((n_rows, rows.shape[1]), rows.dtype, rows.device)
-                matrix[filled : filled + len(rows)] = rows
-                filled += len(rows)
+        with _ChannelsLast() if self._has_images else nullcontext():
+            for part in self._sample.first(n_rows, self._part_rows):
+                for block, _ in extractor.iter_blocks(part):
+                    (rows,) = block.values()
+                    if matrix is None:
+                        matrix = memory.empty((n_rows, rows.shape[1]), rows.dtype, rows.device)
+                    matrix[filled : filled + len(rows)] = rows
+                    filled += len(rows)
         assert matrix is not None
         return matrix
 
@@ -149,7 +159,8 @@ def _padded(layer: Any, inputs: Tensor) -> Tensor:
         margins = [(p, p) for p in ((0,) * n_axes if layer.padding == "valid" else layer.padding)]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     sides = [side for pair in margins[::-1] for side in pair]
-    return nn.functional.pad(inputs.flatten(0, -n_axes - 2), sides, mode)
+    maps = inputs.flatten(0, -n_axes - 2)
+    return nn.functional.pad(maps, sides, mode) if any(sides) else maps
 
 
 def _spans(layer: Any) -> list[int]:

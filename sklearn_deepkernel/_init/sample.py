@@ -36,9 +36,9 @@ class Sample:
         self.positions = kept[self._order]
         """Where in X each row of the sample is."""
 
-    def first(self, n_rows: int) -> Iterator[Table | list[Batch]]:
+    def first(self, n_rows: int, most: int) -> Iterator[Table | list[Batch]]:
         """Yield the first rows of the sample, in parts that fit in memory."""
-        for part in blocks(n_rows, block_rows(8 * self._row_size)):
+        for part in blocks(n_rows, min(most, block_rows(8 * self._row_size))):
             if isinstance(self._rows, Table):
                 yield Table(self._rows.take(self._order[part]))
             else:

@@ -16,6 +16,7 @@ from .._utils.arrays import to_numpy, to_tensor
 from .._utils.products import inner
 from .._utils.targets import Targets
 from .head import (
+    INVERSES,
     before_activation,
     class_probabilities,
     find_head,
@@ -26,7 +27,7 @@ from .head import (
 from .hidden import HiddenLayer
 from .layout import Layout
 from .reading import LayerInputReader, fan_in, mean_vector
-from .responses import response_for
+from .responses import Response, response_for
 from .sample import Sample
 from .selection import BATCH_NORMS, UNSELECTED, choose_layers, with_batch_norms
 from .wiring import trace_wiring
@@ -169,10 +170,8 @@ class Initialization:
     def _set_hidden(self, name: str) -> None:
         layer, wiring, (n_rows, each) = self._layer(name), self.wirings[name], self._extent(name)
         positions, biased = self._layout.positions(name), _has_bias(layer)
-        offsets = (
-            biased or wiring.normalized,
-            name in self._norms or (biased and not wiring.normalized),
-        )
+        thresholds = name in self._norms or (biased and not wiring.normalized)
+        offsets = biased or wiring.normalized, thresholds
         hidden = HiddenLayer(name, layer, self.reader, self._targets, self._generator, *offsets)
         vectors = hidden.vectors(n_rows, each)
         self._note_scale(name, vectors)
@@ -186,17 +185,12 @@ class Initialization:
             weight, bias = hidden.filters(vectors, n_rows, wiring, positions, grid)
         else:
             weight, bias = hidden.fitted(vectors, response, first=name == self.chosen[0])
-        _assign(layer, weight * response.gain, bias * response.gain + response.shift)
+        scaled = weight * response.gain, bias * response.gain + response.shift
+        _assign(layer, *scaled)
         if name in self._norms:
-            norm = self._layer(self._norms[name])
-            groups = zip(vectors.chunk(layer.groups, 1), weight.chunk(layer.groups), strict=True)
-            variance, mean = torch.var_mean(torch.cat([inner(*group) for group in groups], 1), 0)
-            norm.running_mean.copy_(
-                mean * response.gain + (0 if layer.bias is None else layer.bias)
-            )
-            norm.running_var.copy_(variance * response.gain**2)
-            norm.weight.fill_(response.normalized_gain)
-            norm.bias.copy_((mean + bias) * response.normalized_gain)
+            _set_norm(self._layer(self._norms[name]), layer, vectors, weight, bias, response)
+        elif isinstance(layer, nn.Linear) and not (positions or wiring.normalized or wiring.added):
+            self.reader.last_features = response.function(inner(vectors, *scaled))
 
     def _set_head(self, name: str) -> None:
         layer, targets, n_rows = self._layer(name), self._targets, self._extent(name)[0]
@@ -204,13 +198,8 @@ class Initialization:
         vectors = self.reader.read(name, n_rows, partial(mean_vector, layer))
         self._note_scale(name, vectors)
         slope, offset = torch.ones(1), torch.zeros(1)
-        # A rectifier passes large values, and is left to do so.
-        if solved := targets.classes is not None or activation in (
-            None,
-            "sigmoid",
-            "tanh",
-            "softmax",
-        ):
+        # A rectifier passes large real targets, and is left to do so.
+        if solved := targets.classes is not None or activation in (None, *INVERSES):
             slope, offset = slope_after(self.probe, name, is_classes=targets.classes is not None)
         if targets.classes is None:
             values = before_activation(to_tensor(targets.values), activation).clone()
@@ -247,6 +236,18 @@ class Initialization:
         variances, means = self.reader.read(name, n_rows, moments).chunk(2, 1)
         layer.running_mean.copy_(means.mean(0))
         layer.running_var.copy_(variances.mean(0) + means.var(0, correction=0))
+
+
+def _set_norm(
+    norm: Any, layer: Any, patches: Tensor, weight: Tensor, bias: Tensor, response: Response
+) -> None:
+    """Give a batch normalisation its convolution's statistics, and the filters' thresholds."""
+    groups = zip(patches.chunk(layer.groups, 1), weight.chunk(layer.groups), strict=True)
+    variance, mean = torch.var_mean(torch.cat([inner(*group) for group in groups], 1), 0)
+    norm.running_mean.copy_(mean * response.gain + (0 if layer.bias is None else layer.bias))
+    norm.running_var.copy_(variance * response.gain**2)
+    norm.weight.fill_(response.normalized_gain)
+    norm.bias.copy_((mean + bias) * response.normalized_gain)
 
 
 def _has_bias(layer: Any) -> bool:

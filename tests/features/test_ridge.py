@@ -10,7 +10,7 @@ from scipy.optimize import minimize, minimize_scalar
 from sklearn import linear_model
 
 from sklearn_deepkernel._deep.objectives import Objective
-from sklearn_deepkernel._deep.ridge import Ridge, held_out_penalty
+from sklearn_deepkernel._deep.ridge import Ridge
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(120, 6)) * [1, 2, 3, 1, 2, 3] + 2
@@ -39,10 +39,7 @@ def test_the_penalty_is_the_one_that_predicts_held_out_rows_best():
         return np.square(model.predict(X[:100]) - Y[:100]).sum()
 
     rows, objective = torch.tensor(X), Objective(torch.tensor(Y.T), torch.ones(3), 100)
-    ridge = Ridge(rows[100:])
-    found = held_out_penalty(
-        rows, objective, ridge, ridge.principal_axes(objective.values[:, 100:])
-    )
+    found = Ridge(rows[100:]).held_out_penalty(rows, objective)
     assert found == pytest.approx(min(np.logspace(-5, 2, 15), key=error))
     assert 1e-4 < found < 10
 
