@@ -1,7 +1,6 @@
 """The error curve e(d) of a representation: Montavon's Algorithm 1, after the eigenvectors."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +10,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
+from .._utils.products import inner
 from .linear_models import LinearModel, Problems
 from .tasks import Regression
 from .validation import Validation
 
 _STEPS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70)
 _GRID = sorted({step * 10**power for step in _STEPS[5:] for power in range(6)} | set(_STEPS))
+# Below this many class scores for a basis, a step of a fit is mostly overhead.
+_MANY_SCORES = 2**16
 
 
 def log_grid(top: int) -> list[int]:
@@ -113,28 +115,48 @@ class _CrossValidation:
     def _held_out(self, sizes: Sequence[int]) -> tuple[np.ndarray, list[Tensor]]:
         """Return errors and losses of shape (sizes, 2, bases, rows), and the folds' mean models."""
         features, model = self.features, self.model
-        n_bases, n_features, n = features.shape
+        n_bases, _, n = features.shape
         folds = [
             [to_tensor(side, features.device) for side in f] for f in self.validation.folds or ()
         ]
         sums = features.new_zeros((len(sizes), 2, n_bases * n), dtype=torch.float64)
         starts = [features.new_zeros((n_bases, model.n_outputs, size)) for size in sizes]
-        problem_bytes = features.itemsize * max(n, n_features**2) * (n_features + model.n_outputs)
-        jobs = list(itertools.product(range(n_bases), folds))
-        basis_of = torch.arange(len(jobs), device=features.device) // len(folds)
-        for batch in memory.blocks(len(jobs), memory.block_rows(problem_bytes // 2)):
-            bases = basis_of[batch]
-            train, _, _ = self._gather(bases, [fold[0] for _, fold in jobs[batch]])
-            test, rows, real = self._gather(bases, [fold[1] for _, fold in jobs[batch]])
+        solved: dict[int, Tensor] = {}
+        for some_bases, some_folds in self._batches(len(folds)):
+            chosen = folds[some_folds] * (some_bases.stop - some_bases.start)
+            bases = torch.arange(n_bases, device=features.device)[some_bases, None]
+            bases = bases.expand(-1, len(folds[some_folds])).flatten()
+            train, _, _ = self._gather(bases, [fold[0] for fold in chosen])
+            test, rows, real = self._gather(bases, [fold[1] for fold in chosen])
             slots, start = (bases[:, None] * n + rows).flatten(), None
+            overlap = None
+            if some_bases.start and self._one_basis_at_a_time(len(folds)):
+                overlap = inner(features[some_bases.start - 1], features[some_bases.start]) / n
             for size, summed, mean in zip(sizes, sums, starts, strict=True):
+                if overlap is not None:  # The last width's models, projected on this one's basis.
+                    start = solved[size] @ overlap[:size, :size]
                 fitted = model.fit(train.leading(size), start)
                 judged = self._judge(fitted.scores(test.features[:, :size]), rows, True)
                 summed.index_add_(1, slots, (judged.double() * real).flatten(1))
-                start = fitted.coefficients
+                start = solved[size] = fitted.coefficients
                 mean.index_add_(0, bases, start, alpha=1 / len(folds))
         times = to_tensor(self.validation.times_tested, features.device)
         return to_numpy(sums.view(len(sizes), 2, n_bases, n).div_(times)), starts
+
+    def _one_basis_at_a_time(self, n_folds: int) -> bool:
+        """Tell whether starting from another width's fits saves more than batching with them."""
+        n_scores = n_folds * len(self.targets) * self.model.n_outputs
+        return self.features.is_cpu and n_scores >= _MANY_SCORES
+
+    def _batches(self, n_folds: int) -> Iterator[tuple[slice, slice]]:
+        """Yield the bases and folds to fit together. Some folds go through all bases in turn."""
+        n_bases, n_features, n = self.features.shape
+        n_numbers = max(n, n_features**2) * (n_features + self.model.n_outputs)
+        n_problems = memory.block_rows(self.features.itemsize * n_numbers // 2)
+        together = 1 if self._one_basis_at_a_time(n_folds) else max(1, n_problems // n_folds)
+        for folds in memory.blocks(n_folds, n_problems):
+            for bases in memory.blocks(n_bases, together):
+                yield bases, folds
 
     def _gather(self, bases: Tensor, subsets: list[Tensor]) -> tuple[Problems, Tensor, Tensor]:
         """Batch subsets of the rows. Also return the padded row numbers, and which are real."""

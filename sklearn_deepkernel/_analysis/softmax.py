@@ -123,6 +123,15 @@ def _largest(values: Tensor, count: int) -> Tensor:
     """Return where the largest values are along the last axis, in no order."""
     if not values.is_cpu:
         return values.topk(count, sorted=False).indices
+    n = values.shape[-1]
+    if n >= 16 * count:  # They lie in the groups with the largest maxima, or past the last group.
+        size = math.isqrt(n // count)
+        n_groups = n // size
+        maxima = values[..., : size * n_groups].unflatten(-1, (size, n_groups)).amax(dim=-2)
+        members = _largest(maxima, count)[..., None, :] + n_groups * torch.arange(size)[:, None]
+        last = torch.arange(size * n_groups, n).expand(*values.shape[:-1], -1)
+        places = torch.cat([members.flatten(-2), last], dim=-1)
+        return places.gather(-1, _largest(values.gather(-1, places), count))
     # NumPy's partition is vectorised, and three to five times as quick as topk.
     return torch.from_numpy(values.numpy().argpartition(-count)[..., -count:])
 

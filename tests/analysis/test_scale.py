@@ -1,5 +1,7 @@
 """Rows on disk, many classes, a GPU, and a cluster."""
 
+from functools import partial
+
 import joblib
 import numpy as np
 import pandas as pd
@@ -110,3 +112,14 @@ def test_many_classes_of_few_rows_match_logistic_regression_and_the_alignment(dt
     L = KernelCenterer().fit_transform(1.0 * (y[:, None] == y))
     alignment = (K * L).sum() / np.linalg.norm(K) / np.linalg.norm(L)
     assert_allclose(analysis.alignments_, alignment, rtol=1e-4)
+
+
+@pytest.mark.parametrize("megabytes", [1024, 2], ids=["all folds at once", "fold by fold"])
+def test_widths_that_start_from_each_other_end_as_they_would_alone(megabytes):
+    X, y = make_blobs(600, n_features=8, centers=60, cluster_std=3, random_state=0)
+    analysis = partial(KernelRelevantDimension, n_components=[3, 9], cv=2, random_state=0)
+    alone = [analysis(sigma=sigma).fit(X, y).cv_errors_ for sigma in (6, 30)]
+    with config_context(working_memory=megabytes):
+        together = analysis(sigma=[6, 30]).fit(X, y)
+    assert 30 in together.sigmas_
+    assert_allclose(together.cv_errors_, np.min(alone, axis=0))
