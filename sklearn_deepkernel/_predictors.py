@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ._analysis.results import baseline_error, compare_whole_kernels
 from ._analysis.ridge.layer_kernels import model_outputs
-from ._analysis.ridge.mixture import fit_mixture, held_out_answers
+from ._analysis.ridge.mixture import fit_mixture, held_out_answers, shrunk_state
 from ._analysis.ridge.search import WholeKernelParams
 from ._analysis.setup import ValidationSetup
 from ._analysis.validation import Validation
@@ -74,6 +74,12 @@ class _LayerKernelPredictor(NetworkEstimator):
         answers = held_out_answers(mixture, activations, device, validation, params)
 
         self.__dict__.update(compare_whole_kernels(list(mixture.judgements.values()), validation))
+        state = shrunk_state(mixture.state, answers.shrinkage, validation.task.constant_output)
+        if answers.is_in_doubt and data.held_out == "copies" and _will_recur(validation.clusters):
+            # Nothing carries over to unseen rows, but a model can still know those that come again.
+            by_row = Validation(validation.task, np.arange(len(validation.clusters)))
+            mixture = fit_mixture(activations, device, by_row, params)
+            state = mixture.state
         self.layers_ = list(activations)
         self.best_layer_ = self.layers_[self.best_index_]
         self.layer_weights_ = np.array([mixture.weights.get(name, 0.0) for name in self.layers_])
@@ -86,7 +92,7 @@ class _LayerKernelPredictor(NetworkEstimator):
         self.targets_ = validation.task.for_users(validation.task.values)
         self.held_out_, self.analysed_rows_ = data.held_out, data.rows
         self._keep_held_out(answers.outputs, answers.validation)
-        self._model, self._observations = mixture.state, tuple(validation.observations)
+        self._model, self._observations = state, tuple(validation.observations)
         self._keep_extractor(extractor, list(mixture.weights))
         return extractor
 
@@ -126,7 +132,7 @@ class _LayerKernelPredictor(NetworkEstimator):
         check_flag("verbose", self.verbose, also=["auto"])
         scalings = ["standard" if self.standardize else "none"]
         return WholeKernelParams(
-            ["rbf", "laplace"] if self.kernel == "auto" else [self.kernel],
+            list(KERNELS) if self.kernel == "auto" else [self.kernel],
             ["none", "standard", "ranks"] if self.standardize == "auto" else scalings,
             solver=self.solver,
             seed=seed_of(self.random_state),
@@ -161,17 +167,23 @@ class _LayerKernelPredictor(NetworkEstimator):
         raise NotImplementedError
 
 
+def _will_recur(copies: np.ndarray) -> bool:
+    """Tell whether new rows will mostly be copies too: few of these occur only once."""
+    return bool(np.sum(np.bincount(copies) == 1) < 0.1 * len(copies))
+
+
 def _check(params: WholeKernelParams, validation: Validation) -> None:
     params.require_memory(validation)
-    if (classes := validation.strata) is not None:
-        pairs = np.unique(classes * len(classes) + validation.clusters)
-        alone = np.bincount(pairs // len(classes))[classes] == 1
-        if alone.mean() > 0.5:
-            raise ValueError(
-                f"{alone.mean():.0%} of the rows have a class with only one distinct row or group. "
-                "Held out, it leaves nothing to learn that class from, so the model cannot be "
-                "tuned or calibrated. Each class needs at least 2."
-            )
+    if (
+        validation.strata is not None
+        and (alone := validation.clusters_of_own_class() == 1).mean() > 0.5
+    ):
+        raise ValueError(
+            f"{alone.mean():.0%} of the rows have a class with only one distinct row or group. "
+            "Held out, it leaves nothing to learn that class from, so the model cannot be tuned "
+            "or calibrated. Each class needs at least 2. If equal rows are separate cases, pass "
+            "groups=np.arange(len(y))."
+        )
 
 
 class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
@@ -190,7 +202,7 @@ class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
     layers : "auto", str, int or a sequence of those, default="auto"
         The layers to choose from, as in :class:`KernelRelevantDimension`.
     kernel : {"auto", "rbf", "laplace", "linear"}, default="auto"
-        "auto" chooses between "rbf" and "laplace" for each layer.
+        "auto" chooses "rbf" or "laplace" for each layer or, up to 128 columns, "linear".
     standardize : bool or "auto", default="auto"
         Whether columns get unit variance. "auto" tries both and, on layers of up to 128 columns,
         also the columns beside their ranks.
@@ -223,7 +235,7 @@ class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
     kernels_, scalings_, sigmas_ : ndarray of shape (n_layers,)
         Each layer's kernel; "none", "standard" or "ranks"; and its width in those units.
     alpha_ : float
-        The ridge penalty, as in `KernelRidge`.
+        The ridge penalty, as in `KernelRidge`. A linear kernel is scaled to a mean diagonal of 1.
     errors_, errors_se_, losses_, row_errors_, beats_baseline_, tied_with_best_, best_layer_
         How each layer does alone, as in :class:`KernelRelevantDimension`.
     baseline_error_, targets_, analysed_rows_, held_out_, solver_, module_, pooling_

@@ -342,7 +342,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
 
         X = self._validate(X, reset=True)
         data = folds.read(extractor, X, y, groups, require_memory, fingerprints)
-        return data, self._setup(data.validation, folds)
+        setup = self._setup(data.validation, folds)
+        return data, setup._replace(has_copies=data.held_out == "copies")
 
     def _check_parameters(self) -> None:
         if isinstance(self.sigma, str):

@@ -1,5 +1,6 @@
 """Which rows are held out together, and the folds that keep them so."""
 
+import functools
 from numbers import Integral
 from typing import Any
 
@@ -96,6 +97,8 @@ def users_folds(cv: Any, n: int, y: np.ndarray | None, groups: np.ndarray | None
     positions, folds = np.arange(n), []
     for train, test in check_cv(cv).split(np.empty((n, 1)), y, groups):
         train, test = positions[train], positions[test]
+        if np.isin(test, train).any():
+            raise ValueError("cv tests on rows that it also trains on, so the errors would leak.")
         if groups is not None and np.isin(groups[test], groups[train]).any():
             raise ValueError(
                 "cv puts rows of one group on both sides of a split, so the errors would leak. "
@@ -103,6 +106,23 @@ def users_folds(cv: Any, n: int, y: np.ndarray | None, groups: np.ndarray | None
             )
         folds.append((train, test))
     return folds
+
+
+def template_rows(
+    folds: list[Fold], clusters: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    """Return rows that can train a template without its seeing what the user's folds hold out."""
+    parts = as_partition(folds, len(clusters))
+    if parts is not None and len(folds) > 2:
+        return deal(2, parts, classes, rng)[1][1]
+    always_trained = functools.reduce(np.intersect1d, (train for train, _ in folds))
+    if len(np.unique(clusters[always_trained])) < 4:
+        raise ValueError(
+            "A template must be trained on rows that cv never tests on, and this cv leaves none to "
+            "spare. Use at least 3 folds that test each row once, or cv='auto' with groups."
+        )
+    classes = None if classes is None else classes[always_trained]
+    return always_trained[deal(2, clusters[always_trained], classes, rng)[0][1]]
 
 
 def restrict(folds: list[Fold], origins: np.ndarray) -> list[Fold]:

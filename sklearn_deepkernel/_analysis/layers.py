@@ -41,6 +41,8 @@ class AnalysisSetup(NamedTuple):
     """None for the paper's analysis alone."""
     is_automatic: bool
     """Whether the relevant dimension is the whole kernel's, and one width serves a softmax."""
+    has_copies: bool = False
+    """Whether the clusters are copies of rows, which are no further evidence."""
 
     def require_memory(self) -> None:
         """Refuse an analysis that cannot fit, whatever the layers are."""
@@ -144,8 +146,10 @@ def _relevance(basis: Tensor, setup: AnalysisSetup) -> Relevance:
 
 
 def _among(U: Tensor, is_whole: bool, setup: AnalysisSetup) -> Relevance:
-    task, centred = setup.validation.task, bool(setup.kpca.center)
-    return relevant_dimension(U, task, method=setup.method, centred=centred, is_whole=is_whole)
+    task, clusters = setup.validation.task, setup.validation.clusters
+    copies = np.bincount(clusters)[clusters] if setup.has_copies else np.ones_like(clusters)
+    options = {"centred": bool(setup.kpca.center), "balanced": setup.is_automatic}
+    return relevant_dimension(U, task, copies, setup.method, is_whole=is_whole, **options)
 
 
 def _whole_relevance(

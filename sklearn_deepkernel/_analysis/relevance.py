@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._utils import memory
-from .._utils.arrays import to_numpy
+from .._utils.arrays import to_numpy, to_tensor
 from .tasks import Task
 
 # The 95% point of twice the log-likelihood ratio of a change point.
@@ -32,36 +32,52 @@ class Relevance(NamedTuple):
 
 
 def relevant_dimension(
-    U: Tensor, task: Task, *, method: str, centred: bool, is_whole: bool
+    U: Tensor,
+    task: Task,
+    copies: np.ndarray,
+    method: str,
+    *,
+    centred: bool,
+    is_whole: bool,
+    balanced: bool,
 ) -> Relevance:
-    """Try every d up to the number of orthonormal columns in U, or half the rows.
+    """Try every d up to the number of orthonormal columns in U, or half the distinct rows.
 
-    `is_whole` says that the kernel has no further components.
+    `copies` has how often each row occurs. `is_whole` says that the kernel has no further
+    components. `balanced` keeps outliers and units from deciding the dimension.
     """
-    (n, rank), Y = U.shape, task.label_matrix().to(U.device)
-    mean = Y.mean(dim=0) * centred
-    Y = Y - mean
+    n, rank, labels = (
+        max(round(np.sum(1 / copies)), 2),
+        U.shape[1],
+        task.label_matrix().to(U.device),
+    )
+    mean = labels.mean(dim=0) * centred
     if rank == 0:
-        constant = to_numpy(task.from_label_matrix(mean.expand_as(Y)))
+        constant = to_numpy(task.from_label_matrix(mean.expand_as(labels)))
         return Relevance(math.inf, 0, (0, 0), True, constant, np.empty(0), 1 / n)
-    z = torch.stack([block.T @ Y[rows] for rows, block in _blocks(U)]).sum(dim=0)
+    Y = task.balanced_label_matrix().to(U.device) if balanced else labels
+    Y = Y - Y.mean(dim=0) * centred
+    z = _coefficients(U, Y)
     energies, total = z.square().sum(dim=1).cpu(), Y.square().sum().cpu()
     last = min(rank, n // 2)
     criteria = likelihoods = two_component_model(energies[:last], total, n)
     if method == "loo":
-        criteria = leave_one_out_error(U[:, :last], z[:last], Y, centred)
+        criteria = leave_one_out_error(
+            U[:, :last], z[:last], Y, centred, to_tensor(copies, U.device)
+        )
     d = int(criteria.argmin()) + 1
     # The criterion is jagged, so a minimum late in a range that was cut short may not be the last.
     reached = (
         d <= last / 2 or (d < last if last == n // 2 else is_whole) or (is_whole and d == rank)
     )
-    denoised = torch.cat([block @ z[:d] for _, block in _blocks(U[:, :d])])
+    denoised = _combination(U[:, :d], _coefficients(U[:, :d], labels - mean)) + mean
+    n_values = n * _independent_outputs(Y - _combination(U[:, :d], z[:d]))
     return Relevance(
         float(criteria[d - 1]),
         d,
-        likelihood_interval(likelihoods, d, n * _independent_outputs(Y - denoised)),
+        likelihood_interval(likelihoods, d, n_values),
         reached,
-        to_numpy(task.from_label_matrix(denoised + mean)),
+        to_numpy(task.from_label_matrix(denoised)),
         to_numpy(energies / total),
         float((1 - energies[:d].sum() / total).clamp(min=0) / (n - d)),
     )
@@ -76,16 +92,18 @@ def two_component_model(energies: Tensor, total: Tensor, n: int) -> Tensor:
     return (d * s1.log() + (n - d) * s2.log()) / n
 
 
-def leave_one_out_error(U: Tensor, z: Tensor, Y: Tensor, centred: bool) -> Tensor:
-    """Return the mean of |ŷ - y|² / (1 - h)² for each d."""
-    errors = Y.new_zeros(len(z))
+def leave_one_out_error(
+    U: Tensor, z: Tensor, Y: Tensor, centred: bool, copies: Tensor | None = None
+) -> Tensor:
+    """Return the mean of |ŷ - y|² / (1 - h)² for each d. Copies are left out together."""
+    errors, copies = Y.new_zeros(len(z)), Y.new_ones(len(Y)) if copies is None else copies.to(Y)
     for rows, block in _blocks(U):
         residuals = Y[rows].clone()
         # The mean that was taken from Y is one more fitted direction, with leverage 1 / n.
-        slack = torch.full_like(residuals[:, 0], 1 - centred / len(Y))
+        slack = 1 - copies[rows] * (centred / len(Y))
         for error, u, coefficients in zip(errors, block.T, z, strict=True):
             residuals.addr_(u, coefficients, alpha=-1)
-            slack.addcmul_(u, u, value=-1)
+            slack.addcmul_(u * copies[rows], u, value=-1)
             # A row with a component to itself says nothing about its own left-out value.
             error += torch.where(slack > 1e-9, residuals.square().sum(1) / slack**2, math.inf).sum()
     return errors / len(Y)
@@ -105,6 +123,14 @@ def _independent_outputs(residuals: Tensor) -> float:
     residuals = residuals / residuals.abs().max().clamp(min=1e-300)
     covariance = residuals.T @ residuals
     return float((covariance.trace() ** 2 / covariance.square().sum()).nan_to_num(1))
+
+
+def _coefficients(U: Tensor, Y: Tensor) -> Tensor:
+    return torch.stack([block.T @ Y[rows] for rows, block in _blocks(U)]).sum(dim=0)
+
+
+def _combination(U: Tensor, z: Tensor) -> Tensor:
+    return torch.cat([block @ z for _, block in _blocks(U)])
 
 
 def _blocks(U: Tensor) -> Iterator[tuple[slice, Tensor]]:

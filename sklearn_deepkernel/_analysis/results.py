@@ -113,9 +113,8 @@ def _beats_baseline(
 
 
 def baseline_error(validation: Validation) -> float:
-    """Return e(0), the error of the best constant answer on all rows."""
-    on_all = Validation(validation.task, validation.clusters)
-    return float(on_all.observations.mean(on_all.baseline.errors))
+    """Return e(0), the error of the best constant answer on the tested rows."""
+    return float(validation.observations.mean(validation.baseline.errors))
 
 
 def fitted_attributes(
@@ -141,7 +140,9 @@ def fitted_attributes(
         if classes is None
         else np.bincount(task.values, minlength=len(classes)),
         "targets_": task.for_users(task.values),
-        "baseline_error_": baseline_error(setup.validation),
+        "baseline_error_": baseline_error(
+            setup.validation if wholes else Validation(task, in_folds.clusters)
+        ),
         "train_errors_": np.array([[point.train_error for point in curve] for curve in curves]),
         "cv_errors_": cv_errors,
         "cv_errors_se_": cv_errors_se,

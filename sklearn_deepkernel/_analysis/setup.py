@@ -23,6 +23,7 @@ from .folds import (
     has_copies,
     renumber,
     restrict,
+    template_rows,
     users_folds,
 )
 from .tasks import make_task
@@ -123,8 +124,13 @@ class ValidationSetup:
         strata = None if targets is None or targets.classes is None else targets.values
         if len(clusters) != count_rows(y):
             raise ValueError(f"X has {len(clusters)} rows, and y has {count_rows(y)}.")
-        analysed, training = deal(2, clusters, strata, self._rng)[0]
-        return training, analysed
+        if self._has_splitter:
+            values = None if targets is None else targets.values.reshape(len(clusters), -1)[:, 0]
+            self.cv = users_folds(self.cv, len(clusters), values, groups)  # It may shuffle anew.
+            training = template_rows(self.cv, clusters, strata, self._rng)
+        else:
+            training = deal(2, clusters, strata, self._rng)[0][1]
+        return training, np.setdiff1d(np.arange(len(clusters)), training)
 
     def _validation(
         self, targets: Targets, rows: np.ndarray | None, groups: Any, copies: np.ndarray | None

@@ -47,7 +47,9 @@ class Observations(NamedTuple):
     def tied_with(self, values: np.ndarray, best: int) -> np.ndarray:
         """Tell which a paired test cannot tell from the best, allowing for its being chosen."""
         level = _LEVEL / 2 / max(len(values) - 1, 1)
-        return ~self.exceeds_zero(values * (1 - 1e-6) - values[best], level)
+        # Pairs of rows can add as much variance again as the rows' own losses show.
+        fewest = -(2**0.5) * scipy.special.stdtrit(max(self.n_clusters - 1, 1), _LEVEL / 2)
+        return ~self.exceeds_zero(values * (1 - 1e-6) - values[best], level, fewest)
 
     def error_of_choosing(self, errors: np.ndarray, losses: np.ndarray, seed: int) -> float:
         """Estimate the error on new rows of the candidate with the least loss.

@@ -45,7 +45,16 @@ class Task(ABC):
     @property
     @abstractmethod
     def constant_output(self) -> np.ndarray:
-        """The best answer that ignores X."""
+        """The answer with the least error that ignores X."""
+
+    @property
+    def least_loss_output(self) -> np.ndarray:
+        """Such an answer with the least loss."""
+        return self.constant_output
+
+    def balanced_label_matrix(self) -> Tensor:
+        """Return a `label_matrix` in which no target and no row outweighs the rest."""
+        return self.label_matrix()
 
     @abstractmethod
     def judge(self, outputs: Tensor, rows: Tensor) -> Tensor:
@@ -159,7 +168,14 @@ class Regression(Task):
 
     @property
     def constant_output(self) -> np.ndarray:
-        return self.values.mean(axis=0)
+        return np.average(self.values, axis=0, weights=self.weights)
+
+    @property
+    def least_loss_output(self) -> np.ndarray:
+        return np.average(self._winsorized[0], axis=0, weights=self.weights)
+
+    def balanced_label_matrix(self) -> Tensor:
+        return to_tensor(self._winsorized[0] / self._units)
 
     @cached_property
     def _winsorized(self) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """What is held out from a model, and what its answers there are worth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -68,9 +68,19 @@ class Validation:
 
     @cached_property
     def baseline(self) -> Judgement:
-        """The judgement of the best constant answer."""
-        constant = to_tensor(self.task.constant_output)
-        return self.judge(constant.expand(len(self.tested), -1))
+        """How the constant answers with the least error and loss do on the tested rows."""
+        tested = replace(self.task, weights=self.observations.weights)
+        by_error, by_loss = (
+            self.judge(to_tensor(constant).expand(len(self.tested), -1))
+            for constant in (tested.constant_output, tested.least_loss_output)
+        )
+        return by_loss._replace(errors=by_error.errors)
+
+    def clusters_of_own_class(self) -> np.ndarray:
+        """Return, for each row, how many clusters have its class. Real targets are one class."""
+        n = len(self.clusters)
+        classes = np.zeros(n, dtype=int) if self.strata is None else self.strata
+        return np.bincount(np.unique(classes * n + self.clusters) // n)[classes]
 
     def judge_scores(self, scores: Tensor, *, thorough: bool = False) -> Judgement:
         """Judge a ridge model's held-out scores, through the link that suits them best."""

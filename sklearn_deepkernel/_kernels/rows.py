@@ -16,6 +16,8 @@ from .._utils.arrays import to_numpy, to_tensor
 _DENSEST = 0.1
 _SAMPLE_ROWS = 1024
 _KNOTS = 101
+# Standard deviations beyond which a value is extreme.
+_EXTREME = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,19 +77,34 @@ def sample_rows(rows: Rows, device: torch.device) -> Rows:
 
 
 def standardizing_scales(rows: Rows) -> Tensor:
-    """Return the factors that give each column unit variance. A constant column gets zero."""
+    """Return the factors that give each column unit variance. A constant column gets zero.
+
+    Rows that are extreme in most columns, such as one of 99999s, do not count.
+    """
     if isinstance(rows, SparseRows):
         means, variances = map(to_tensor, mean_variance_axis(rows.matrix.astype(float), axis=0))
     else:
-        first = rows[0].double()  # Taking it off keeps the squares from cancelling.
-        parts = (part.double() - first for part in rows.split(1 + 2**18 // rows.shape[1]))
-        moments = sum(torch.stack([part.sum(0), part.square_().sum(0)]) for part in parts)
-        shifts, squares = torch.as_tensor(moments) / len(rows)
-        means, variances = first + shifts, squares - shifts**2
-    deviations = variances.clamp(min=0).sqrt()
-    limits = torch.finfo(rows.dtype)
+        parts = list(rows.split(1 + 2**18 // rows.shape[1]))
+        means, variances = _moments(parts)
+        center, limit = means.to(rows.dtype), _EXTREME * variances.sqrt().to(rows.dtype)
+        most = max(rows.shape[1] // 2, 2)
+        usual = [((part - center).abs_() > limit).sum(dim=1) <= most for part in parts]
+        if not torch.cat(usual).all():
+            means, variances = _moments(
+                [p[kept] for p, kept in zip(parts, usual, strict=True) if kept.any()]
+            )
+    deviations, limits = variances.sqrt(), torch.finfo(rows.dtype)
     varies = deviations > 4 * limits.eps * means.abs() + limits.tiny
     return torch.where(varies, 1 / deviations, 0).to(rows.dtype)
+
+
+def _moments(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return each column's mean and variance in float64."""
+    first = parts[0][0].double()  # Taking it off keeps the squares from cancelling.
+    shifted = (part.double() - first for part in parts)
+    sums = sum(torch.stack([part.sum(0), part.square_().sum(0)]) for part in shifted)
+    shifts, squares = torch.as_tensor(sums) / sum(map(len, parts))
+    return first + shifts, (squares - shifts**2).clamp(min=0)
 
 
 def group_means(rows: Rows, groups: Tensor) -> Rows:

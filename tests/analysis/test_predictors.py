@@ -242,3 +242,36 @@ def test_a_job_past_memory_is_refused_before_the_network_runs():
 def test_a_bad_parameter_is_named(digits, parameter):
     with pytest.raises(ValueError, match=next(iter(parameter))):
         LayerKernelClassifier(**parameter).fit(*digits)
+
+
+def test_a_model_of_noise_is_not_confident():
+    rng, losses = np.random.default_rng(0), []
+    for _ in range(4):
+        layers, y = rng.normal(size=(6, 400, 3)), np.arange(400) % 2
+        model = on_layers(layers[:, :80], y[:80], kernel="rbf", standardize=False)
+        new = {f"layer{i}": rows[80:] for i, rows in enumerate(layers)}
+        losses.append(log_loss(y[80:], model.predict_proba(new)))
+    assert np.mean(losses) < np.log(2) + 0.03
+
+
+def test_two_rows_of_each_class_give_a_model_and_a_fair_error():
+    rng, y = np.random.default_rng(0), np.arange(210) % 5
+    X = 4 * np.eye(5)[y] + rng.normal(size=(210, 5))
+    model = LayerKernelClassifier().fit(X[:10], y[:10])
+    assert model.score(X[10:], y[10:]) > 0.8
+    assert model.error_ < 0.4
+
+
+def test_categories_that_will_come_again_are_learnt():
+    rng = np.random.default_rng(0)
+    categories = rng.integers(35, size=600)
+    X, y = np.eye(35)[categories], rng.integers(2, size=35)[categories]
+    assert LayerKernelClassifier().fit(X[:300], y[:300]).score(X[300:], y[300:]) == 1
+
+
+def test_a_linear_truth_holds_beyond_the_rows():
+    rng = np.random.default_rng(0)
+    X = rng.lognormal(0, 1.5, (1200, 10))
+    y = X @ rng.normal(size=10) + rng.normal(size=1200)
+    model = LayerKernelRegressor().fit(X[:200], y[:200])
+    assert np.mean((model.predict(X[200:]) - y[200:]) ** 2) < 1.3

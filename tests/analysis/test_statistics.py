@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
 from sklearn.preprocessing import KernelCenterer
+from skorch import NeuralNetClassifier
+from torch import nn
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
 
@@ -194,3 +196,67 @@ def test_a_dimension_past_the_curves_is_found_by_default(solver, method):
     assert analysis.dims_[-1] == 50
     assert analysis.dimension_reached_[0]
     assert abs(analysis.relevant_dimensions_[0] - 90) <= 2
+
+
+@EACH_ANALYSIS
+def test_an_outlying_target_does_not_make_noise_beat_the_baseline(n_components):
+    rng = np.random.default_rng(0)
+    y = np.r_[1e3, rng.normal(size=119)]
+    assert not analyse(
+        rng.normal(size=(3, 120, 4)), y, n_components=n_components
+    ).beats_baseline_.any()
+
+
+def test_tested_rows_with_other_class_shares_have_their_own_baseline():
+    rng, y = np.random.default_rng(0), np.r_[np.arange(200) % 5 < 2, np.arange(100) % 10 == 0]
+    analysis = analyse(rng.normal(size=(4, 300, 3)), y, cv=[(np.arange(200), np.arange(200, 300))])
+    assert analysis.baseline_error_ == pytest.approx(0.1)
+    assert not analysis.beats_baseline_.any()
+
+
+def test_a_row_of_sentinels_does_not_defeat_standardising():
+    X = np.random.default_rng(0).normal(size=(400, 10))
+    y, X = X[:, 0] + X[:, 1] > 0, X * np.logspace(-3, 3, 10)
+    X[0] = 99999
+    assert KernelRelevantDimension().fit(X[:200], y[:200]).score(X[200:], y[200:]) > -0.1
+
+
+@pytest.mark.parametrize("method", ["tcm", "loo"])
+def test_copies_outliers_and_units_leave_the_dimension_alone(method):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 5))
+    Y = np.c_[X[:, 0] + 0.3 * rng.normal(size=100), rng.normal(size=100)]
+
+    def dimension(X, y):
+        return KernelRelevantDimension(sigma=3, method=method).fit(X, y).relevant_dimensions_[0]
+
+    assert dimension(np.tile(X, (3, 1)), np.tile(Y, (3, 1))) == dimension(X, Y)
+    assert dimension(X, Y * [1, 1000]) == dimension(X, Y)
+    assert dimension(X, np.r_[1e4, Y[1:, 0]]) < 3 * dimension(X, Y[:, 0])
+
+
+@pytest.mark.parametrize("scheme", ["time", "folds", "one split"])
+def test_a_template_never_trains_on_what_the_users_splits_hold_out(scheme):
+    rng, groups = np.random.default_rng(0), np.arange(240) // 8
+    X = (rng.normal(size=(30, 20))[groups] + 0.01 * rng.normal(size=(240, 20))).astype("float32")
+    y = (np.arange(30) // 4 % 2)[groups]
+    cv = {
+        "time": TimeSeriesSplit(2),
+        "folds": list(GroupKFold(4).split(X, y, groups)),
+        "one split": [(np.arange(160), np.arange(160, 240))],
+    }[scheme]
+    module = nn.Sequential(nn.Linear(20, 2))
+    template = NeuralNetClassifier(module, criterion=nn.CrossEntropyLoss, max_epochs=1, verbose=0)
+    analysis = KernelRelevantDimension(template, train_network=True, n_components=[2], cv=cv)
+    analysis.fit(X, y)
+    trained = np.setdiff1d(np.arange(240), analysis.analysed_rows_)
+    tested = analysis.analysed_rows_[np.isfinite(analysis.losses_[0])]
+    assert len(trained) >= 40
+    assert not np.isin(groups[trained], groups[tested]).any()
+    with pytest.raises(ValueError, match="none to spare"):
+        analysis.set_params(cv=KFold(2)).fit(X, y)
+
+
+def test_a_split_that_tests_on_its_training_rows_is_refused():
+    with pytest.raises(ValueError, match="also trains on"):
+        analyse([np.eye(10)], np.arange(10) % 2, cv=[(np.arange(10), np.arange(5))])

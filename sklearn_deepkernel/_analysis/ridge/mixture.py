@@ -26,6 +26,8 @@ from .solvers import ExactRidge
 
 _CANDIDATE_LAYERS = 8
 _MOST_TERMS = 6
+_FEWEST_TO_NEST = 4
+_SHRINKAGES = (0.0, 0.05, 0.2, 0.4, 0.6, 0.8, 1.0)
 
 
 class Mixture(NamedTuple):
@@ -73,14 +75,15 @@ def fit_mixture(
             weights, final = {name: shares[name] for name in terms if name in shares}, whole
 
     mixed = {name: terms[name]._replace(weight=weight) for name, weight in weights.items()}
+    clusters, coefficients, intercept, link = final.model
     return Mixture(
-        model_state(mixed, *final.model),
+        model_state(mixed, clusters, coefficients, intercept, link),
         judgements,
         {name: term.choice for name, term in terms.items()},
         weights,
         final.penalty,
         "exact" if final.clusters is None else "nystrom",
-        final.model[-1](final.fit.scores),
+        link(final.fit.scores),
         search.tried,
     )
 
@@ -97,14 +100,27 @@ def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str,
     for name, term in terms.items():
         matrices[name] = kernel_matrix([term], rows).to(terms[names[0]].layer.device)
         term.layer.forget()
-    counts, K = Counter(names[:1]), matrices[names[0]]
+    counts = Counter(names[:1])
+
+    def mean_of(counts: Counter[str]) -> Tensor:
+        first, *others = (matrices[n] * (count / counts.total()) for n, count in counts.items())
+        return sum((matrix.to(first) for matrix in others), first)
+
+    def attempt(changed: Counter[str], needed: float) -> None:
+        nonlocal counts, best
+        trial = search.on_sample(mean_of(changed), best.relative_penalty)
+        if trial.loss < needed * best.loss:
+            counts, best = changed, trial
+
     for name in [*names[1:], names[0]]:  # In the end the best may deserve a second share.
         if counts.total() < _MOST_TERMS and counts.keys() != {name}:
-            mixed = K.lerp(matrices[name].to(K), 1 / (counts.total() + 1))
-            if (trial := search.on_sample(mixed, best.relative_penalty)).loss < 0.999 * best.loss:
-                counts[name], K, best = counts[name] + 1, mixed, trial
+            attempt(counts + Counter([name]), 0.999)
+    for name in list(counts)[1:-1]:  # A later layer may have made an earlier one needless.
+        attempt(counts - Counter([name]), 1.0)
     if len(counts) > 1:
-        best = search.best_penalty(ExactRidge(K, validation), validation, best.relative_penalty)
+        best = search.best_penalty(
+            ExactRidge(mean_of(counts), validation), validation, best.relative_penalty
+        )
     return {name: count / counts.total() for name, count in counts.items()}, best
 
 
@@ -116,6 +132,10 @@ class HeldOutAnswers(NamedTuple):
     """What was held out for them."""
     error: float
     standard_error: float
+    is_in_doubt: bool = False
+    """Whether the model fails to beat the constant answer clearly."""
+    shrinkage: float = 1.0
+    """The share of the way from the constant's logits to the model's that these outputs go."""
 
 
 def held_out_answers(
@@ -128,25 +148,36 @@ def held_out_answers(
     """Correct the winner's error by a bootstrap or, if its signal is in doubt, by real folds.
 
     Held-out answers depend on each other's labels, and on noise a bootstrap then corrects too
-    little. There all choices are made again within each fold.
+    little. There all choices are made again within each fold, unless those would be too small.
     """
-    outputs, observations = mixture.outputs, validation.observations
-    final = validation.judge(outputs)
-    if observations.beats(final.losses, validation.baseline.losses, len(mixture.tried)):
+    observations, baseline = validation.observations, validation.baseline
+    final = validation.judge(mixture.outputs)
+    in_doubt = not observations.beats(final.losses, baseline.losses, len(mixture.tried))
+    nestable = np.median(validation.clusters_of_own_class()) >= _FEWEST_TO_NEST
+    if not (in_doubt and nestable and final.loss < baseline.loss * (1 - 1e-6)):
         rivals = [final, *(one for one in mixture.tried if one.loss >= final.loss)]
-        errors, losses = (np.stack(values) for values in list(zip(*rivals, strict=True))[1:3])
+        errors, losses = np.stack([[one.errors, one.losses] for one in rivals], axis=1)
         error = observations.error_of_choosing(errors, losses, params.seed)
         _, standard_error = validation.error_and_standard_error(final.errors)
-        return HeldOutAnswers(outputs, validation, error, float(standard_error))
+        return HeldOutAnswers(mixture.outputs, validation, error, float(standard_error), in_doubt)
 
-    if final.loss < validation.baseline.loss * (1 - 1e-6) and observations.n_clusters >= 4:
-        validation = _outer_folds(validation, params.seed)
-        outputs = _nested_outputs(activations, device, validation, params)
-    if validation.strata is not None and validation.judge(outputs).loss >= validation.baseline.loss:
-        # Held out, noise is worse than chance: the other rows lack the row's own class.
-        outputs = to_tensor(validation.task.constant_output).expand(len(validation.tested), -1)
-    figures = validation.error_and_standard_error(validation.judge(outputs).errors)
-    return HeldOutAnswers(outputs, validation, *map(float, figures))
+    outer, shrinkage = _outer_folds(validation, params.seed), 1.0
+    outputs = _nested_outputs(activations, device, validation, outer, params)
+    if validation.strata is not None:
+        # Held out, noise is worse than chance, so the constant answer must be a candidate.
+        constant = to_tensor(validation.task.constant_output)
+        shrunk = {share: constant.lerp(outputs, share) for share in _SHRINKAGES}
+        shrinkage = min(shrunk, key=lambda share: outer.judge(shrunk[share]).loss)
+        outputs = shrunk[shrinkage]
+    error, standard_error = outer.error_and_standard_error(outer.judge(outputs).errors)
+    return HeldOutAnswers(outputs, outer, float(error), float(standard_error), True, shrinkage)
+
+
+def shrunk_state(state: dict[str, Any], shrinkage: float, constant: np.ndarray) -> dict[str, Any]:
+    """Move a model's outputs towards the constant, but never so far that they rank nothing."""
+    share = max(shrinkage, _SHRINKAGES[1])
+    offset = share * state["offset"] + (1 - share) * constant
+    return state | {"slope": share * state["slope"], "offset": offset}
 
 
 def _outer_folds(validation: Validation, seed: int) -> Validation:
@@ -162,6 +193,7 @@ def _outer_folds(validation: Validation, seed: int) -> Validation:
 def _nested_outputs(
     activations: Mapping[str, Any],
     device: torch.device,
+    validation: Validation,
     outer: Validation,
     params: WholeKernelParams,
 ) -> Tensor:
@@ -170,7 +202,7 @@ def _nested_outputs(
         seen, new = (
             {n: rows[to_tensor(side)] for n, rows in layers.items()} for side in (train, test)
         )
-        inner = Validation(outer.task, outer.clusters).take(train)
+        inner = validation.take(train)
         if inner.observations.n_clusters < 2:
             answers.append(np.tile(inner.task.constant_output, (len(test), 1)))
         else:

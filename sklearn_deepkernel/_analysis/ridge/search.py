@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +21,11 @@ from .solvers import ExactRidge, NystromRidge, Ridge, RidgeFit, ridge_weights
 
 EXACT_ROWS = 4096
 _SEARCHED_ROWS = 2048
-# Ranks help on tables, whose columns are few and each of its own kind.
-_WIDEST_RANKED = 128
+_FEWEST_OF_A_CLASS = 16
+# Ranks and the linear kernel help on tables, whose columns are few and each of its own kind.
+_WIDEST_TABLE = 128
 # Where a search starts: the width over the median distance, and the penalty over the variance.
-_STARTS = {"rbf": (0.75, 0.12), "laplace": (2.0, 0.03), "linear": (math.inf, 2.0)}
+_STARTS = {"rbf": (0.75, 0.12), "laplace": (2.0, 0.03), "linear": (math.inf, 0.5)}
 _WIDTH_STEP, _PENALTY_STEP = 1.6, 4.0
 _WIDTH_STEPS, _PENALTY_STEPS = range(-8, 7), range(-14, 9)
 # Where a start finds little, these steps of width and penalty reach fine structure, or a signal
@@ -110,58 +111,31 @@ class Search:
         if n <= _SEARCHED_ROWS:
             return slice(None), self.validation
         rng = np.random.default_rng(self.params.seed)
-        rows = np.sort(rng.choice(n, _SEARCHED_ROWS, replace=False))
+        order = rng.permutation(n)
+        if (classes := self.validation.strata) is not None:  # A rare class must not be missed.
+            by_class = np.argsort(classes[order], kind="stable")
+            grouped = classes[order][by_class]
+            ranks = (np.arange(n) - np.searchsorted(grouped, grouped))[by_class.argsort()]
+            few = min(_FEWEST_OF_A_CLASS, _SEARCHED_ROWS // self.validation.task.n_outputs)
+            order = order[np.argsort(ranks >= few, kind="stable")]
+        rows = np.sort(order[:_SEARCHED_ROWS])
         return torch.from_numpy(rows), self.validation.take(rows)
 
     def tune(self, layer: LayerKernels) -> tuple[KernelChoice, Trial]:
-        """Choose the scaling, then each kernel's width and penalty, and then the kernel."""
-        params, quantile = self.params, self.params.quantile
-        can_rank = isinstance(layer.rows, Tensor) and layer.rows.shape[1] <= _WIDEST_RANKED
-        scalings = [scaling for scaling in params.scalings if scaling != "ranks" or can_rank]
-        distance = cache(lambda scaling: layer.distance_quantile(scaling, quantile))
-
-        def choice_at(kernel: str, scaling: str, step: int) -> KernelChoice:
-            if not KERNELS[kernel].has_width:
-                return KernelChoice(kernel, scaling, math.inf)
-            if params.sigmas is not None:
-                return KernelChoice(kernel, scaling, params.sigmas[step])
-            width = _STARTS[kernel][0] * _WIDTH_STEP**step
-            return KernelChoice(kernel, scaling, distance(scaling) * width)
-
-        @cache
-        def trial(choice: KernelChoice, step: int) -> Trial:
-            K = layer.matrix(choice, self.sample[0])
-            return self.on_sample(K, _STARTS[choice.kernel][1] * _PENALTY_STEP**step)
-
-        def start_loss(choice: KernelChoice) -> float:
-            # Ranks bend what is straight, so they must win by more than chance.
-            return trial(choice, 0).loss * (1 + _FLAT * (choice.scaling == "ranks"))
-
-        def tuned(kernel: str, scalings: Sequence[str], rival: float) -> tuple[KernelChoice, Trial]:
-            widths = _WIDTH_STEPS if params.sigmas is None else range(len(params.sigmas))
-            starts = [(s, w) for s in scalings for w in range(len(params.sigmas or [0]))]
-            scaling, width = min(starts, key=lambda at: start_loss(choice_at(kernel, *at)))
-
-            def loss(width: int, step: int) -> float:
-                return trial(choice_at(kernel, scaling, width), step).loss
-
-            point: tuple[int, ...] = (width, 0)
-            if (
-                params.sigmas is None
-                and rival == math.inf
-                and loss(*point) > self.sample[1].baseline.loss / 2
-            ):
-                point = min((point, *_LEAPS), key=lambda point: loss(*point))
-            if loss(*point) < (1 + _FLAT) * rival:
-                point = _descend(loss, point, (widths, _PENALTY_STEPS))
-            choice = choice_at(kernel, scaling, point[0])
-            return choice, trial(choice, point[1])
-
-        best = tuned(params.kernels[0], scalings, math.inf)
-        for kernel in params.kernels[1:]:  # On a wide layer, one scaling suits every kernel.
-            other = tuned(kernel, scalings if can_rank else [best[0].scaling], best[1].loss)
-            best = min(best, other, key=lambda found: found[1].loss)
-        return best
+        """Tune the first kernel on this layer, and each other one that can rival it."""
+        grid, (first, *others) = _Grid(self, layer), self.params.kernels
+        is_table = isinstance(layer.rows, Tensor) and layer.rows.shape[1] <= _WIDEST_TABLE
+        scalings = [scaling for scaling in self.params.scalings if scaling != "ranks" or is_table]
+        best = grid.descend(grid.leap(grid.start(first, scalings)))
+        for kernel in others:
+            if KERNELS[kernel].has_width:  # On a wide layer, one scaling suits every kernel.
+                point = grid.start(kernel, scalings if is_table else [best.scaling])
+                if grid.loss(point) < (1 + _FLAT) * grid.loss(best):
+                    best = min(best, grid.descend(point), key=grid.loss)
+            elif is_table:  # A straight line wins a tie, since it alone holds beyond the rows.
+                point = grid.descend(grid.start(kernel, scalings))
+                best = point if grid.loss(point) < (1 + _FLAT / 2) * grid.loss(best) else best
+        return grid.choice(best), grid.trial(best)
 
     def on_sample(self, K: Tensor, relative_penalty: float) -> Trial:
         """Judge a kernel matrix of the sampled rows."""
@@ -205,6 +179,62 @@ class Search:
         if validation is self.validation:
             self.tried.append(judgement)
         return Trial(judgement, penalty, relative_penalty, fit)
+
+
+class _Point(NamedTuple):
+    """A place on the grid. Steps count from the start, or along the widths that were given."""
+
+    kernel: str
+    scaling: str
+    width_step: int = 0
+    penalty_step: int = 0
+
+
+class _Grid:
+    """The widths and penalties of one layer's kernels, each judged once on the sample."""
+
+    def __init__(self, search: Search, layer: LayerKernels) -> None:
+        self._search, self._layer, self._sigmas = search, layer, search.params.sigmas
+        self._distance = cache(partial(layer.distance_quantile, quantile=search.params.quantile))
+        self._trials: dict[tuple[KernelChoice, int], Trial] = {}
+
+    def choice(self, point: _Point) -> KernelChoice:
+        kernel, scaling, step, _ = point
+        if not KERNELS[kernel].has_width:
+            return KernelChoice(kernel, scaling, math.inf)
+        if self._sigmas is not None:
+            return KernelChoice(kernel, scaling, self._sigmas[step])
+        width = _STARTS[kernel][0] * _WIDTH_STEP**step
+        return KernelChoice(kernel, scaling, self._distance(scaling) * width)
+
+    def trial(self, point: _Point) -> Trial:
+        key = self.choice(point), point.penalty_step
+        if key not in self._trials:
+            penalty = _STARTS[point.kernel][1] * _PENALTY_STEP**point.penalty_step
+            K = self._layer.matrix(key[0], self._search.sample[0])
+            self._trials[key] = self._search.on_sample(K, penalty)
+        return self._trials[key]
+
+    def loss(self, point: _Point) -> float:
+        # Ranks bend what is straight, so they must win by more than chance.
+        return self.trial(point).loss * (1 + _FLAT * (point.scaling == "ranks"))
+
+    def start(self, kernel: str, scalings: Sequence[str]) -> _Point:
+        steps = range(len(self._sigmas or [0]))
+        return min((_Point(kernel, one, step) for one in scalings for step in steps), key=self.loss)
+
+    def leap(self, start: _Point) -> _Point:
+        """Where the start explains little, try far narrower and far wider kernels."""
+        if self._sigmas is not None or self.loss(start) < self._search.sample[1].baseline.loss / 2:
+            return start
+        return min((start, *(_Point(*start[:2], *steps) for steps in _LEAPS)), key=self.loss)
+
+    def descend(self, start: _Point) -> _Point:
+        widths = _WIDTH_STEPS if self._sigmas is None else range(len(self._sigmas))
+        at = partial(_Point, start.kernel, start.scaling)
+        return at(
+            *_descend(lambda *steps: self.loss(at(*steps)), start[2:], (widths, _PENALTY_STEPS))
+        )
 
 
 def _descend(
