@@ -108,7 +108,8 @@ class _Objective(NamedTuple):
         # Damping by the gradient keeps steps short where the loss is still far from quadratic.
         # A class that is at rest gets some too, since its neighbours are about to move.
         slopes = torch.linalg.vector_norm(point.gradient, dim=2)
-        damping = rest + 0.3 * (slopes + slopes.mean(dim=1, keepdim=True)) + 1e-4
+        caution = 0.05 * math.log(p.shape[1])  # Any one class can spoil the step of all.
+        damping = rest + caution * (slopes + slopes.mean(dim=1, keepdim=True)) + 1e-4
         solve = _ridge_solver(Z, self.penalty + damping[..., None])
 
         def apply(gradient: Tensor) -> Tensor:
@@ -181,23 +182,26 @@ def _descend(
     precondition, W = objective.preconditioner(point), point.W
     steps, changes = W.new_empty((2, len(W), n_steps, W[0].numel()))
     R = W.new_zeros((len(W), n_steps, n_steps))
+    curvatures = R.diagonal(dim1=1, dim2=2)
     rounding = 4 * torch.finfo(W.dtype).eps * (point.value + objective.Z.shape[2] ** 0.5)
-    done = torch.zeros_like(length, dtype=torch.bool)
+    negligible, done = rounding / 100, torch.zeros_like(length, dtype=torch.bool)
+    S = Y = steps[:, :0]
     for i in range(n_steps):
-        gradient = point.gradient.flatten(1)[:, None]
-        history = steps[:, :i], changes[:, :i], R[:, :i, :i]
-        direction = _inverse_hessian_times(gradient, *history, precondition)
+        gradient = point.gradient.view(len(W), 1, -1)
+        direction = _inverse_hessian_times(gradient, S, Y, R[:, :i, :i], precondition)
         promised = (direction * gradient).sum(dim=(1, 2))
-        done |= promised <= _TOLERANCE[W.dtype] * point.value + rounding / 100
+        done |= promised <= negligible.add(point.value, alpha=_TOLERANCE[W.dtype])
         # An accelerator would have to be waited for, so it is asked only after the round.
         if done.is_cpu and done.all():
             break
-        step = direction.view_as(W) * (-length * ~done)[:, None, None]
-        trial = objective.at(point.W + step)
+        S, Y = steps.narrow(1, 0, i + 1), changes.narrow(1, 0, i + 1)
+        step, change = steps.narrow(1, i, 1), changes.narrow(1, i, 1)
+        torch.mul(direction, torch.where(done, 0, -length).view(-1, 1, 1), out=step)
+        trial = objective.at(point.W + step.view_as(W))
         # The loss is convex, so a step that went too far still measures its curvature.
-        steps[:, i], changes[:, i] = step.flatten(1), (trial.gradient - point.gradient).flatten(1)
-        R[:, None, : i + 1, i] = changes[:, i, None] @ steps[:, : i + 1].mT
-        R[:, i, i].masked_fill_(R[:, i, i] <= 0, 1e30)  # Switches off a pair that measured nothing.
+        torch.sub(trial.gradient.view_as(gradient), gradient, out=change)
+        R[:, None, : i + 1, i] = change.bmm(S.mT)
+        curvatures.masked_fill_(curvatures <= 0, 1e30)  # Switches off a pair that measured nothing.
         better = trial.value <= point.value + rounding
         length = torch.where(better, length * 3, length * 0.3).clamp_(max=1)
         if not (better.is_cpu and better.all()):
@@ -220,7 +224,7 @@ def _inverse_hessian_times(
     """
     if S.shape[1] == 0:
         return precondition(gradient)
-    alpha = torch.linalg.solve_triangular(R.mT, gradient @ S.mT, upper=False, left=False)
+    alpha = torch.linalg.solve_triangular(R.mT, gradient.bmm(S.mT), upper=False, left=False)
     first = precondition(torch.baddbmm(gradient, alpha, Y, alpha=-1))
     excess = torch.baddbmm(R.diagonal(dim1=1, dim2=2)[:, None] * alpha, first, Y.mT, alpha=-1)
     return torch.baddbmm(first, torch.linalg.solve_triangular(R, excess, upper=True, left=False), S)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from .._utils.products import _as_convolution
+from .._utils.products import as_convolution
 
 # Weights below which rerouting a call costs more than it can save.
 _LARGE_LAYER = 2**16
@@ -34,8 +34,8 @@ def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
         return nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, weight.shape[1])
     if len(rows) > _FEW_ROWS:
-        product = _as_convolution(rows, weight, bias)
+        product = as_convolution(rows, weight, bias)
     else:
-        product = _as_convolution(weight, rows, None).T.contiguous()
+        product = as_convolution(weight, rows, None).T.contiguous()
         product = product if bias is None else product.add_(bias)
     return product.view(*input.shape[:-1], len(weight))

@@ -19,7 +19,7 @@ def inner(A: Tensor, B: Tensor, bias: Tensor | None = None) -> Tensor:
     """
     large = A.dtype == torch.float32 and A.is_cpu and A.numel() * len(B) >= _LARGE_PRODUCT
     if large and not _cpu_rounds(_ONEDNN.conv.fp32_precision, convolution=True):
-        return _as_convolution(A, B, bias)
+        return as_convolution(A, B, bias)
     if products_are_rounded(A):
         return inner(A.double(), B.double(), None if bias is None else bias.double()).float()
     return torch.nn.functional.linear(A, B, bias)
@@ -56,11 +56,11 @@ def _cpu_rounds(precision: str, convolution: bool = False) -> bool:
         return False
     identity = torch.eye(256, dtype=torch.float32, device="cpu")
     fine = identity * (1 + 2**-20)
-    found = _as_convolution(fine, identity, None) if convolution else fine @ identity
+    found = as_convolution(fine, identity, None) if convolution else fine @ identity
     return not torch.equal(found, fine)
 
 
-def _as_convolution(A: Tensor, B: Tensor, bias: Tensor | None) -> Tensor:
+def as_convolution(A: Tensor, B: Tensor, bias: Tensor | None) -> Tensor:
     """Multiply as a 1 × 1 convolution, which torch hands to oneDNN rather than MKL.
 
     MKL leaves AVX-512 unused on AMD processors, where this is two to three times as fast.
