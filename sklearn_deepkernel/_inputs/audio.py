@@ -9,10 +9,11 @@ import scipy.io.wavfile
 from torch import Tensor
 
 from .._utils.arrays import to_numpy
-from .raw import CutRows, Rows, local_path, naming_row, refuse_row
-from .tables import Table
+from .raw import Rows, local_path, naming_row, refuse_row
+from .tables import Labels, Table
 
 _MOST_CHANNELS = 8
+_USUAL_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 96000)
 
 
 def extracted_audio(rows: Rows, positions: Sequence[int], extractor: Any) -> Iterator[Table]:
@@ -21,13 +22,12 @@ def extracted_audio(rows: Rows, positions: Sequence[int], extractor: Any) -> Ite
     # Whisper's extractor pads or cuts to this window, and says where only if it is asked to.
     window = getattr(extractor, "n_samples", None)
     options = {"return_attention_mask": True} if window else {}
-    cut = CutRows(positions, f"{(window or 0) / rate:g} seconds")
     for position in positions:
         with naming_row(position):
             waveform = to_waveform(rows[position], rate)
             inputs = extractor([waveform], sampling_rate=rate, return_tensors="pt", **options)
-        cut.add([bool(window and len(waveform) > window)])
-        yield Table(dict(inputs))
+        cut = {f"{window / rate:g} seconds": int(len(waveform) > window)} if window else {}
+        yield Table(dict(inputs), cut=cut)
 
 
 def longer_clip(rows: Rows, extractor: Any) -> Iterator[Table]:
@@ -35,6 +35,15 @@ def longer_clip(rows: Rows, extractor: Any) -> Iterator[Table]:
     clip = to_waveform(rows[0], extractor.sampling_rate)
     longer = np.resize(clip, len(clip) + min(len(clip), extractor.sampling_rate))
     yield from extracted_audio([longer], [0], extractor)
+
+
+def check_not_rates(labels: Labels) -> None:
+    """Refuse a dataset of (waveform, rate), whose rate would pass for a label and be ignored."""
+    if labels is not None and labels.dtype.kind in "iu" and np.isin(labels, _USUAL_RATES).all():
+        raise ValueError(
+            f"X yields (waveform, {labels.flat[0]}), and a dataset's pairs are (input, label). To "
+            "state a rate, yield {'array': waveform, 'sampling_rate': rate} as the input."
+        )
 
 
 def to_waveform(row: Any, rate: int) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Sources whose rows are made a chunk at a time, so that they are never all in memory."""
 
+import collections
 import itertools
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -59,10 +61,18 @@ class Chunked(ABC):
 
     def batches(self, size: int) -> Iterator[tuple[Batch, Labels]]:
         """Yield all rows in order, at most `size` at a time, with any labels that they carry."""
-        self._fingerprints = []
-        for table in map(self._convert, self.tables(size)):
-            self._note(table)
+        self._fingerprints, n_rows, cut = [], 0, collections.Counter[str]()
+        for table in self.tables(size):
+            cut.update(table.cut)
+            n_rows += table.n_rows
+            self._note(table := self._convert(table))
             yield from table.batches(size)
+        for limit, count in (+cut).items():
+            warnings.warn(
+                f"{count} of {n_rows} rows are longer than the network's {limit}, and were cut to "
+                "that.",
+                stacklevel=2,
+            )
 
     def _note(self, table: Table) -> None:
         self._fingerprints.append(table.fingerprints())

@@ -4,7 +4,6 @@ The positions of the items stand in for them until ``forward`` is called. Unlike
 positions can be picked and repeated, which is how each layer's rows are found.
 """
 
-import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import data
 
+from .signatures import Signature
 from .tables import ITEMS, LABEL_KEYS, is_object, is_positional, split_labels
 
 
@@ -48,7 +48,7 @@ def feed_objects(module: nn.Module, loader: Any) -> nn.Module:
     """Make the module take positions, and give ``forward`` those items as the loader joins them."""
     weights = itertools.chain(module.parameters(), module.buffers())
     device = next((tensor.device for tensor in weights), "cpu")
-    parameters = inspect.signature(module.forward).parameters
+    parameters = Signature.of(module).names
 
     def moved(value: Any) -> Any:
         return value.to(device) if hasattr(value, "to") else value
@@ -60,7 +60,7 @@ def feed_objects(module: nn.Module, loader: Any) -> nn.Module:
         named = {name: moved(part) for name, part in inputs.items() if name not in LABEL_KEYS}
         if all(map(is_positional, named)):
             return (tuple(named.values()) if len(parameters) > 1 else (list(named.values()),)), {}
-        return ((), named) if next(iter(parameters)) in named else ((named,), {})
+        return ((), named) if named.keys() & parameters[:1] else ((named,), {})
 
     module.register_forward_pre_hook(swap, with_kwargs=True, prepend=True)
     return module

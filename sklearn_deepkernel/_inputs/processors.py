@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,14 @@ def is_raw(X: Any, *, text: bool) -> bool:
         return "sampling_rate" in first or "array" in first
     is_sequence = isinstance(first, list | tuple | np.ndarray | Tensor) and len(first) > 0
     return not (text and is_sequence and isinstance(first[0], int | np.integer | Tensor))
+
+
+def holds_items(X: Any, kind: str) -> bool:
+    """Tell a Dataset, a DataLoader, or a fold of a Dataset: a list of (raw row, number) pairs."""
+    if isinstance(X, data.Dataset | data.DataLoader):
+        return True
+    pairs = isinstance(X, list) and X and type(X[0]) is tuple and len(X[0]) == 2
+    return bool(pairs and kind != "audio" and isinstance(X[0][1], Number | Tensor))
 
 
 def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> Prepared:

@@ -1,7 +1,6 @@
 """Rows that a network cannot take as they are, such as strings, pictures and file paths."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,13 +38,20 @@ def _is_missing(row: Any) -> bool:
     return row is None or type(row).__name__ == "NAType" or (isinstance(row, float) and row != row)
 
 
+class RowError(ValueError):
+    """A row cannot be read. The arguments are its position, and the cause."""
+
+    def __str__(self) -> str:
+        return "Row {} of X cannot be read. {}".format(*self.args)
+
+
 @contextlib.contextmanager
 def naming_row(position: int) -> Iterator[None]:
     """Say which row an error is about."""
     try:
         yield
     except (ValueError, TypeError, OSError) as error:
-        raise ValueError(f"Row {position} of X cannot be read. {error}") from error
+        raise RowError(position, str(error)) from error
 
 
 def refuse_row(row: Any, expected: str) -> ValueError:
@@ -59,26 +65,6 @@ def local_path(path: Any) -> Any:
     if "://" in str(path):
         raise ValueError(f"{str(path)!r} is a URL, and none is fetched. Pass a local file's path.")
     return path
-
-
-class CutRows:
-    """Counts the rows that were too long, and warns once, when the last row has been seen."""
-
-    def __init__(self, positions: Sequence[int], limit: str) -> None:
-        self._positions, self._limit = positions, limit
-        self._n_seen = self._n_cut = 0
-
-    def add(self, cut: Sequence[bool] | np.ndarray) -> None:
-        """Note which of the next rows were cut."""
-        self._n_seen += len(cut)
-        self._n_cut += sum(cut)
-        # Other positions than a range are those of rows that are only looked at.
-        if self._n_cut and self._positions == range(self._n_seen):
-            warnings.warn(
-                f"{self._n_cut} of {self._n_seen} rows are longer than the network's "
-                f"{self._limit}, and were cut to that.",
-                stacklevel=2,
-            )
 
 
 def raw_fingerprints(rows: Rows) -> np.ndarray:

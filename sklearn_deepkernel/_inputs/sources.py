@@ -1,9 +1,8 @@
 """Whatever users pass as X, as a source of batches."""
 
 import copy
-import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,8 @@ from torch.utils import data
 from .._utils.randomness import Draws, OwnRandomness
 from .chunks import Chunked, Prepared
 from .objects import collates_objects, feed_objects, positions_of
+from .raw import RowError
+from .signatures import Signature, by_parameter
 from .tables import (
     NO_ROWS,
     Batch,
@@ -31,23 +32,34 @@ from .tables import (
     split_entries,
     split_labels,
     table_of,
+    to_labels,
     to_table,
 )
 
 # Items that are fetched from a Dataset before the size of a batch is known.
 _FIRST_ITEMS = 2
 _MOST_INPUTS = 8
+# What a raw row such as a photograph takes cannot be known.
+_MOST_RAW_ITEMS = 64
 
 Source = Table | Chunked
 
 
 class Stream(Chunked):
-    """The rows of a Dataset or DataLoader, read once and together with their labels."""
+    """The rows of a Dataset or DataLoader, read once and together with their labels.
 
-    def __init__(self, X: Any, pad_id: int) -> None:
+    `process` makes a source of some rows if they are raw, and else returns None.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        module: nn.Module | None,
+        process: Callable[[Any], Source | None] | None = None,
+    ) -> None:
         super().__init__()
         self.n_rows = count_rows(X)
-        self._X, self._pad_id = X, pad_id
+        self._X, self._module, self._process = X, module, process
         self._size, self._of_objects = _FIRST_ITEMS, False
         self._held: list[Table] = []
         self._coming = self._fetch()
@@ -61,7 +73,7 @@ class Stream(Chunked):
             yield table
 
     def tables(self, size: int) -> Iterator[Table]:
-        self._size = size
+        self._size = size if self._process is None else min(size, _MOST_RAW_ITEMS)
         return itertools.chain(self._held, self._coming)
 
     def bind(self, module: nn.Module) -> nn.Module:
@@ -92,7 +104,7 @@ class Stream(Chunked):
                 table = next(tables, None)
 
     def _read(self, X: Any) -> Iterator[Table]:
-        labelled = not has_placeholder_labels(X)
+        labelled, start = not has_placeholder_labels(X), 0
         for inputs, labels in self._chunks(X):
             if is_object(inputs):
                 raise ValueError(
@@ -100,12 +112,30 @@ class Stream(Chunked):
                     "apart to find each layer's rows. Give the DataLoader a dataset of single "
                     "samples, a batch_size, and a collate_fn that joins them."
                 )
-            yield from _at_hand(inputs, labels if labelled else None, self._pad_id).tables(1)
+            try:
+                yield from self._tables_of(inputs, labels if labelled else None)
+            except RowError as error:
+                raise RowError(start + error.args[0], error.args[1]) from error.__cause__
+            start += count_rows(inputs) or 0
+
+    def _tables_of(self, inputs: Any, labels: Any) -> Iterator[Table]:
+        if self._process is None or (source := self._process(inputs)) is None:
+            yield from _at_hand(inputs, labels, self._module).tables(1)
+            return
+        labels = to_labels(labels)
+        for table in source.tables(1):
+            if labels is not None:
+                table.labels, labels = labels[: table.n_rows], labels[table.n_rows :]
+            yield table
 
     def _chunks(self, X: Any) -> Iterator[tuple[Any, Any]]:
         if collates_objects(X):
             self._of_objects = True
             yield from positions_of(X)
+        elif self._process and getattr(X, "collate_fn", None) is data.default_collate:
+            X = copy.copy(X)
+            X.collate_fn = list  # torch refuses images, and transposes pairs and lists of words.
+            yield from map(collate, X)
         elif isinstance(X, data.DataLoader):
             yield from map(split_labels, X)
         else:
@@ -120,24 +150,25 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
     if not any_order:
         check_fixed_order(X)
     if isinstance(X, Table):
-        return X
-    pad_id = getattr(getattr(module, "config", None), "pad_token_id", None) or 0
+        named = by_parameter(X.columns, module)
+        return X if named is X.columns else Table(named, X.labels, X.aside)
     if type(X) is data.TensorDataset:
         return to_table(*split_labels(X.tensors))
     if isinstance(X, list) and _holds_items(X):
-        return _at_hand(*collate(X), pad_id)
+        return _at_hand(*collate(X), module)
     if isinstance(X, data.Dataset | data.DataLoader) or _holds_items(X):
-        return Stream(X, pad_id)
+        return Stream(X, module)
     if module is not None and hasattr(X, "columns") and _takes_columns(module, X.columns):
         return to_table({name: np.asarray(X[name])[:, None] for name in X.columns})
-    return _at_hand(
-        by_position(X) if module is not None and is_tuple_of_inputs(X) else X, None, pad_id
-    )
+    several = module is not None and is_tuple_of_inputs(X)
+    return _at_hand(by_position(X) if several else X, None, module)
 
 
-def _at_hand(inputs: Any, labels: Any, pad_id: int) -> Source:
+def _at_hand(inputs: Any, labels: Any, module: nn.Module | None) -> Source:
     """Wrap rows that are in memory: as one table, or one by one if they differ in shape."""
+    pad_id = getattr(getattr(module, "config", None), "pad_token_id", None) or 0
     entries, labels, aside = split_entries(inputs, labels, pad_id)
+    entries = by_parameter(entries, module)
     odd_rows = [row for row in map(odd_row, entries.values()) if row]
     if not odd_rows:
         return table_of(entries, labels, aside)
@@ -258,11 +289,8 @@ def _holds_items(X: Any) -> bool:
 
 def _takes_columns(module: nn.Module, columns: Any) -> bool:
     """Tell a module written for skorch, which passes a data frame column by column."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return False
-    parameters = inspect.signature(module.forward).parameters
-    only_keywords = [p.kind for p in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
-    return only_keywords or all(name in parameters for name in columns)
+    names, required, takes_any = Signature.of(module)
+    return (takes_any and not names and not required) or all(name in names for name in columns)
 
 
 def keeps_order(X: Any) -> bool:

@@ -34,7 +34,7 @@ BLANK = ":blank:"
 NO_ROWS = "X has 0 samples; at least 1 is needed."
 LABEL_KEYS = ("labels", "label")
 _RAW = (
-    "Text, images and file paths are read only from a list, an array or a column, and only where "
+    "Text, images and file paths are read only as whole rows, not from a dict, and only where "
     "the network is a name, or make_pipeline(step, module) with a step that makes numbers of them."
 )
 
@@ -42,13 +42,18 @@ _RAW = (
 class Table:
     """Inputs with the same number of rows, which can be read in any order and many times.
 
-    `aside` has the entries of X that were taken for labels by their names.
+    `aside` has the entries of X that were taken for labels by their names. `cut` counts the rows
+    that a processor cut short, under the limit that they passed.
     """
 
     exact = True
 
     def __init__(
-        self, columns: dict[str, Any], labels: Labels = None, aside: dict[str, Any] | None = None
+        self,
+        columns: dict[str, Any],
+        labels: Labels = None,
+        aside: dict[str, Any] | None = None,
+        cut: dict[str, int] | None = None,
     ) -> None:
         lengths = {name or "X": column.shape[0] for name, column in columns.items()}
         if labels is not None:
@@ -57,7 +62,7 @@ class Table:
             raise ValueError(
                 f"X must hold numeric inputs with one row for each sample; got lengths {lengths}."
             )
-        self.columns, self.labels, self.aside = columns, labels, aside or {}
+        self.columns, self.labels, self.aside, self.cut = columns, labels, aside or {}, cut or {}
         self.n_rows: int = next(iter(lengths.values()))
         if self.n_rows == 0:
             raise ValueError(NO_ROWS)
@@ -135,10 +140,9 @@ def is_dict(X: Any) -> bool:
     return isinstance(X, Mapping) and not scipy.sparse.issparse(X)
 
 
-def to_table(inputs: Any, labels: Any = None, pad_id: int = 0) -> Table:
+def to_table(inputs: Any, labels: Any = None) -> Table:
     """Convert an array-like, or a dict of them, which may hold the labels too."""
-    entries, labels, aside = split_entries(inputs, labels, pad_id)
-    return table_of(entries, labels, aside)
+    return table_of(*split_entries(inputs, labels, pad_id=0))
 
 
 def split_entries(
@@ -146,7 +150,7 @@ def split_entries(
 ) -> tuple[dict[str, Any], Labels, dict[str, Any]]:
     """Return the inputs by name, the labels, and the entries that are named like labels."""
     if not is_dict(inputs):
-        return {PLAIN: inputs}, _to_labels(labels), {}
+        return {PLAIN: inputs}, to_labels(labels), {}
     entries = {str(name): value for name, value in inputs.items() if not _is_text(value)}
     if entries.keys() <= {*LABEL_KEYS}:
         raise ValueError(f"X has no inputs of numbers among {list(inputs)}. {_RAW}")
@@ -156,7 +160,7 @@ def split_entries(
         if key in entries:
             with suppress(ValueError, TypeError):  # Boxes, say, which no batch could hold.
                 aside[key] = _to_numbers(entries.pop(key), key)
-    return _padded(entries, pad_id), _to_labels(labels), aside
+    return _padded(entries, pad_id), to_labels(labels), aside
 
 
 def table_of(entries: dict[str, Any], labels: Labels, aside: dict[str, Any]) -> Table:
@@ -214,6 +218,8 @@ def collate(items: Sequence[Any]) -> tuple[Any, Any]:
 def split_labels(item: Any) -> tuple[Any, Any]:
     """Split what a Dataset or DataLoader yields into its inputs and its labels, if any."""
     plain = not isinstance(item, tuple | list) or isinstance(item, PackedSequence)
+    if type(item) is tuple and len(item) == 2 and isinstance(item[0], str):
+        return item
     if plain or all(np.isscalar(part) for part in item):
         return item, None
     if len(item) > 2:
@@ -296,7 +302,7 @@ def _to_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def _to_labels(value: Any) -> Labels:
+def to_labels(value: Any) -> Labels:
     """Return the labels, or None for ones that no estimator can use, such as boxes or masks."""
     if value is None:
         return None

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._utils.memory import blocks
-from .raw import CutRows, Rows, local_path, naming_row, refuse_row
+from .raw import RowError, Rows, local_path, naming_row, refuse_row
 from .tables import N_WORDS, WORDS, Table
 
 _FORMS = {"strings": "a string", "pairs": "a pair of strings", "words": "a list of words"}
@@ -48,7 +48,6 @@ def tokenized(
     rows: Rows, positions: Sequence[int], tokenizer: Any, form: str, limit: int | None
 ) -> Iterator[Table]:
     """Yield the rows at these positions as token ids, padded on the right."""
-    cut = CutRows(positions, f"{limit} tokens")
     for block in blocks(len(positions), _ROWS_AT_ONCE):
         texts = _texts(rows, positions[block], form)
         encoding = tokenizer(
@@ -60,12 +59,12 @@ def tokenized(
         )
         lengths = np.array([len(ids) for ids in encoding["input_ids"]])
         if not lengths.all():
-            with naming_row(positions[block][int(lengths.argmin())]):
-                raise ValueError("It is empty, and this tokenizer gives it no token.")
+            empty = positions[block][int(lengths.argmin())]
+            raise RowError(empty, "It is empty, and this tokenizer gives it no token.")
         if encoding.is_fast:
-            cut.add([bool(tokens.overflowing) for tokens in encoding.encodings])
+            n_cut = sum(bool(tokens.overflowing) for tokens in encoding.encodings)
         else:  # Tokenizers that are written in Python keep no record of it.
-            cut.add(lengths == limit)
+            n_cut = int((lengths == limit).sum())
         real = np.arange(lengths.max()) < lengths[:, None]
         columns = {}
         for name, values in encoding.items():
@@ -75,13 +74,12 @@ def tokenized(
         if form == "words":
             columns[WORDS] = _last_sub_tokens(encoding, real.shape)
             columns[N_WORDS] = np.array([len(words) for words in texts])
-        yield Table(columns)
+        yield Table(columns, cut={f"{limit} tokens": n_cut})
 
 
 def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str) -> Iterator[Table]:
     """Yield the rows as a SentenceTransformer's ``encode`` prepares them, with its prompt."""
     prompt, limit = model.prompts.get(model.default_prompt_name), model.max_seq_length
-    cut = CutRows(positions, f"{limit} tokens")
     for block in blocks(len(positions), _ROWS_AT_ONCE):
         texts = _texts(rows, positions[block], form)
         if {"image", "audio", "video"} & set(model.modalities):  # It would download those.
@@ -93,14 +91,12 @@ def embedder_inputs(rows: Rows, positions: Sequence[int], model: Any, form: str)
             for name, value in model.preprocess(texts, prompt=prompt).items()
             if isinstance(value, Tensor | int)
         }
-        table = Table(columns)
         full = np.asarray(columns["attention_mask"].sum(1) == limit)
         for row in np.flatnonzero(full):
             first, *second = [texts[row]] if form == "strings" else texts[row]
             uncut = model.tokenizer.encode((prompt or "") + first, *second, verbose=False)
             full[row] = len(uncut) > limit
-        cut.add(full)
-        yield table
+        yield Table(columns, cut={f"{limit} tokens": int(full.sum())})
 
 
 def check_texts(rows: Rows, form: str) -> None:
@@ -110,6 +106,17 @@ def check_texts(rows: Rows, form: str) -> None:
         if not (isinstance(row, str) if form == "strings" else several):
             with naming_row(position):
                 raise refuse_row(row, f"{_FORMS[form]} for each row, like the first row in fit")
+
+
+def check_pairs(rows: Rows, y: Any) -> None:
+    """Refuse pairs of which one half is the target, as in a table that still has its labels."""
+    targets = np.asarray(y, dtype=object).ravel().tolist()
+    for half in (0, 1):
+        if [row[half] for row in rows] == list(map(str, targets)):
+            raise ValueError(
+                f"Column {half} of X equals y, and would be read as half of a pair of texts, which "
+                "gives the answer away. Pass only the text as X."
+            )
 
 
 def _texts(rows: Rows, positions: Sequence[int], form: str) -> list[Any]:

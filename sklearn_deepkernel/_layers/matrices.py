@@ -7,9 +7,10 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._inputs.signatures import features_of, is_feature
 from .._inputs.tables import Batch, Table
 from .._inputs.validation import Validated
-from .._models.feeding import all_finite, features_of, is_feature
+from .._models.feeding import all_finite
 from .._utils import memory
 from .._utils.arrays import to_tensor
 from .axes import Axes

@@ -80,14 +80,15 @@ class Pass:
         return {n: rows.to(self._reader.device) for n, rows in joined.items()}, join_labels(labels)
 
     def _read(self) -> Iterator[tuple[Block, Labels]]:
-        n_rows, widths = self._source.n_rows, dict[str, int]()
+        n_rows, n_read, widths = self._source.n_rows, 0, dict[str, int]()
         bar = iter(progress(itertools.count(), n_rows, "Forward pass", self._verbose))
         batches = self._source.batches(self._window_rows())
         for window in self._windows(self._tokens.marked(batches) if self._tokens else batches):
             inputs, labels = zip(*window, strict=True)
             block = self._reader.read(
-                list(inputs), lambda done: collections.deque(itertools.islice(bar, done), 0)
+                list(inputs), lambda done: collections.deque(itertools.islice(bar, done), 0), n_read
             )
+            n_read += sum(map(n_rows_of, inputs))
             for name, rows in block.items():
                 check_width(name, rows.shape[1], widths.setdefault(name, rows.shape[1]))
             if len(rows):

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .._inputs.chunks import shapes
+from .._inputs.signatures import features_of
 from .._inputs.tables import ITEMS, Batch, Table
-from .._models.feeding import Casts, features_of
+from .._models.feeding import Casts
 from .._models.templates import DryRun
 from .axes import Axes, find_axes
 from .independence import RowCheck
 from .names import resolve
-from .padding.lengths import LengthProbe, find_paddings
+from .padding.confirming import find_paddings
+from .padding.lengths import LengthProbe
 from .padding.masks import unplaced_masks
 from .padding.positions import Padding, padded_length
 from .pooling import Pooling, choose_pooling
@@ -85,7 +87,7 @@ class Survey(NamedTuple):
         most = max(2, min(_SURVEY_ROWS, _SURVEY_BYTES // max(1, row_bytes)))
         parts, other, n_rows = [sample], None, 0
         for table in tables:
-            step = math.ceil(table.n_rows / most) if len(sample) > 1 else table.n_rows
+            step = math.ceil(table.n_rows / most)
             part = without_words(table.take(slice(None, None, step)))
             if shapes(part) == shapes(sample):
                 parts.append(part)
@@ -148,6 +150,8 @@ def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
     probe = ShapeProbe(module, survey.sample)
     sites = find_sites(probe, request.layers)
     lengths = find_paddings(probe, survey.rows, always_strip=request.always_strip)
+    if request.pooling == "flatten":  # Cropped images would have no one width.
+        lengths = [one for one in lengths if one.padding["kind"] != "image"]
     inner = {name: site for name, site in sites.items() if site != INPUT}
     if request.layers == ["auto"]:
         inner = {n: s for n, s in inner.items() if not any(one.is_filler(s) for one in lengths)}
@@ -200,9 +204,12 @@ def axes_of_input(survey: Survey, entry: str, paddings: list[Padding]) -> Axes:
     changed = [axis for axis, size in enumerate(shape) if resized[axis : axis + 1] != (size,)]
     if len(names) != 1:
         return Axes(varies=bool(changed))
-    for index, padding in enumerate(paddings):
-        if (axis := padding["inputs"].get(names[0])) is not None:
-            return Axes(tokens=axis - 1, follows=(index, "start", 1), varies=bool(changed))
+    own = [index for index, padding in enumerate(paddings) if names[0] in padding["inputs"]]
+    if len(own) > 1:
+        return Axes(hides=tuple(own), varies=True)
+    if own:
+        tokens = paddings[own[0]]["inputs"][names[0]] - 1
+        return Axes(tokens=tokens, follows=(own[0], "start", 1), varies=bool(changed))
     return Axes(tokens=changed[0] if len(changed) == 1 else None, varies=bool(changed))
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._inputs.signatures import is_feature
 from .._inputs.tables import ITEMS, N_WORDS, WORDS, Batch
-from .._models.feeding import Feeder, device_of, float_dtype, is_feature, possible_casts
+from .._models.feeding import Feeder, device_of, float_dtype, possible_casts
 from .._utils.randomness import Draws, OwnRandomness
 from .tracing import Site, Trace, Value, capture, trace
 
@@ -40,11 +41,12 @@ def without_words(batch: Batch) -> Batch:
     return {name: tensor for name, tensor in batch.items() if name not in (WORDS, N_WORDS)}
 
 
-def failure(error: Exception, batch: Batch) -> ValueError:
-    """Explain an exception that the network raised."""
+def failure(error: Exception, batch: Batch, row: int = 0) -> ValueError:
+    """Explain an exception that the network raised on a batch, which starts with this row of X."""
     shapes = ", ".join(f"{name} {tuple(t.shape[1:])}".strip() for name, t in batch.items())
     return ValueError(
-        f"The network failed on X, whose rows have shape {shapes}. {type(error).__name__}: {error}"
+        f"The network failed on X, in the batch that starts at row {row}, whose rows have shape "
+        f"{shapes}. {type(error).__name__}: {error}"
     )
 
 

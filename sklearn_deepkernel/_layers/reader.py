@@ -12,7 +12,7 @@ from .._inputs.tables import ITEMS, WORDS, Batch
 from .._models.feeding import Feeder, all_finite
 from .._utils import memory
 from .._utils.randomness import OwnRandomness
-from .padding.grouping import SLOTS, by_length, n_rows_of
+from .padding.grouping import ROWS, SLOTS, by_length, n_rows_of
 from .padding.positions import check_padding, margins, real_positions
 from .plans import Layer, Plan, input_tensor, row_size
 from .pooling import pool
@@ -65,17 +65,20 @@ class Reader:
         rows = memory.block_rows(int(_PARTS_OF_A_BLOCK * self.plan["row_bytes"] * growth))
         return max(2, min(rows if self.device.type == "cpu" else 64 * rows, _MOST_ROWS))
 
-    def read(self, batches: list[Batch], advance: Callable[[int], Any] = int) -> Block:
+    def read(
+        self, batches: list[Batch], advance: Callable[[int], Any] = int, n_read: int = 0
+    ) -> Block:
         """Return a matrix for each layer, with the batches' rows or marked tokens in order.
 
-        `advance` is told of the rows that have gone through the network.
+        `advance` is told of the rows that have gone through the network. `n_read` rows of X
+        came before these.
         """
         with self._borrow() as module:
             dtype = self.plan["dtype"] if module is None else None
             runs = nn.Identity() if module is None else module
             self._feeder = Feeder(runs, self.plan["casts"], self.device, dtype)
             self._advance = advance
-            return self._read(*self._numbered(batches))
+            return self._read(*self._numbered(batches, n_read))
 
     def _read(self, batches: list[Batch], n_slots: int) -> Block:
         found: Block = {}
@@ -95,7 +98,7 @@ class Reader:
             raise ValueError(*error.args) from error.__cause__
         return {name: found[name] for name in self.plan["layers"]}
 
-    def _numbered(self, batches: list[Batch]) -> tuple[list[Batch], int]:
+    def _numbered(self, batches: list[Batch], n_read: int) -> tuple[list[Batch], int]:
         """Check the batches, and give each row or marked token its place in the result."""
         numbered, start = [], 0
         for batch in batches:
@@ -109,7 +112,8 @@ class Reader:
                 marks = marked_tokens(batch, self.plan)
                 slots = torch.full(marks.shape, -1)
                 slots[marks] = torch.arange(start, start := start + int(marks.sum()))
-            numbered.append(inputs | {SLOTS: slots})
+            rows = torch.arange(n_read, n_read := n_read + n_rows_of(batch))
+            numbered.append(inputs | {SLOTS: slots, ROWS: rows})
         return numbered, start
 
     def _read_input(self, name: str, site: Site, batch: Batch) -> Tensor:
@@ -127,8 +131,7 @@ class Reader:
                     raise
                 # These rows need their padding, as those shorter than a kernel do.
                 for batch in batches:
-                    own = torch.isin(batch[SLOTS], group[SLOTS][group[SLOTS] >= 0])
-                    if (rows := own.view(len(own), -1).any(dim=1)).any():
+                    if (rows := torch.isin(batch[ROWS], group[ROWS])).any():
                         yield from self._run_in_parts({n: t[rows] for n, t in batch.items()})
 
     def _run_in_parts(self, batch: Batch) -> Iterator[tuple[Tensor, Block]]:
@@ -155,7 +158,7 @@ class Reader:
         except (_LayerError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, IndexError, ValueError) as error:
-            raise _NetworkError(*failure(error, inputs).args) from error
+            raise _NetworkError(*failure(error, inputs, int(batch[ROWS][0])).args) from error
         if missing := [name for site, name in self._inner.items() if site not in found]:
             raise ValueError(f"The network does not reach layer {missing[0]!r} on every batch.")
         return {name: found[site] for site, name in self._inner.items()}
@@ -233,7 +236,7 @@ def marked_tokens(batch: Batch, plan: Plan) -> Tensor:
 
 
 def _without_slots(batch: Batch) -> Batch:
-    return {name: tensor for name, tensor in batch.items() if name != SLOTS}
+    return {name: tensor for name, tensor in batch.items() if name not in (SLOTS, ROWS)}
 
 
 def _at_resolution(marks: Tensor, size: int, align: str) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from .._models.feeding import features_of
+from .._inputs.signatures import features_of
 from .names import name_sites
 from .probe import ShapeProbe
 from .tracing import INPUT, OUTPUT, Site

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.sources import Source
-from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, is_ragged
+from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, as_list, is_ragged
 from .._utils.arrays import to_numpy
 from .padding.grouping import n_rows_of
 from .plans import Plan
@@ -21,18 +21,18 @@ IGNORED = -100
 def is_token_targets(y: Any) -> bool:
     """Tell targets for each token from one or several for each row.
 
-    They are lists of different lengths, several texts a row, or a matrix of class indices
-    among which is -100.
+    They are lists of different lengths, several texts a row, or a matrix in which -100 stands
+    apart from the other values.
     """
     return bool(token_form(y))
 
 
 def token_form(y: Any) -> str:
     """Return "ragged" or "matrix" for targets for each token, and "" for any others."""
-    if y is None or hasattr(y, "columns") or hasattr(y, "tocsr"):
-        return ""
     if is_ragged(y):
         return "ragged"
+    if y is None or hasattr(y, "columns") or hasattr(y, "tocsr"):
+        return ""
     values = to_numpy(y) if isinstance(y, Tensor) else np.asarray(y)
     if values.dtype == object and values.ndim == 1 and len(values) and np.ndim(values[0]) == 1:
         return "ragged"  # A column of lists, which happen to have one length.
@@ -45,7 +45,9 @@ def token_form(y: Any) -> str:
     if values.dtype.kind not in "if" or not (ignored := values == IGNORED).any():
         return ""
     rest = values[~ignored]
-    return "matrix" if (rest >= 0).all() and (rest % 1 == 0).all() else ""
+    classes = (rest >= 0).all() and (rest % 1 == 0).all()
+    # A measurement may happen to be -100, or be clipped there, but then others come close to it.
+    return "matrix" if classes or (ignored.sum() > 1 and (rest > IGNORED / 2).all()) else ""
 
 
 class Tokens:
@@ -56,7 +58,7 @@ class Tokens:
 
     def __init__(self, plan: Plan, y: Any = None, *, labelled: bool = False) -> None:
         self._plan, self._labelled = plan, labelled
-        self._y = None if y is None else list(to_numpy(y) if isinstance(y, Tensor) else y)
+        self._y = None if y is None else list(to_numpy(y) if isinstance(y, Tensor) else as_list(y))
         self._marks: list[np.ndarray] = []
 
     def marked(self, batches: Iterable[tuple[Batch, Labels]]) -> Iterator[tuple[Batch, Labels]]:

@@ -1,7 +1,5 @@
 """Casting a batch as a module needs it, and calling the module on it."""
 
-import functools
-import inspect
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._inputs.signatures import TOKENIZER_EXTRAS, Signature, is_feature
 from .._inputs.tables import BLANK, ITEMS, PLAIN, RESERVED, Batch, is_positional
 from .._utils.memory import CPU
 
@@ -17,15 +16,6 @@ Casts = dict[str, str]
 """For each input: "long" (token ids), "keep", or the module's own floats. Where those are not
 known, "float" keeps float64 and "single" does not."""
 
-# What a tokenizer adds, whether or not the network has a use for it.
-_TOKENIZER_EXTRAS = {
-    "attention_mask",
-    "length",
-    "offset_mapping",
-    "overflow_to_sample_mapping",
-    "special_tokens_mask",
-    "token_type_ids",
-}
 _MOST_CASTS = 32
 
 
@@ -72,18 +62,6 @@ def all_finite(tensor: Tensor) -> bool:
     return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
-def is_feature(name: str) -> bool:
-    """Tell an input that describes the sample from a mask or a tokenizer's bookkeeping."""
-    bookkeeping = name in _TOKENIZER_EXTRAS or name.startswith(RESERVED)
-    return "mask" not in name.split("_") and not bookkeeping
-
-
-def features_of(inputs: Batch) -> list[str]:
-    """Return the inputs that describe the sample."""
-    tokenized = "input_ids" in inputs or "attention_mask" in inputs
-    return [name for name in inputs if is_feature(name) or (name == "length" and not tokenized)]
-
-
 class Feeder:
     """Casts batches for one module and calls it on them."""
 
@@ -99,16 +77,10 @@ class Feeder:
         self._float = dtype or float_dtype(module)
         names = list(_given(casts))
         self._entry = _entry_point(module, names)
-        self._keywords = None if {PLAIN, ITEMS} & casts.keys() else _keywords(self._entry, names)
+        self.signature = Signature.of(self._entry)
+        self._keywords = None if {PLAIN, ITEMS} & casts.keys() else _keywords(self.signature, names)
         self.fed = self._keywords or names
         """The inputs that the module gets."""
-
-    @functools.cached_property
-    def declared(self) -> list[str]:
-        """The inputs that forward names."""
-        if isinstance(self._entry, torch.jit.ScriptModule):
-            return self.fed
-        return list(inspect.signature(self._entry.forward).parameters)
 
     def check_names(self, batch: Batch) -> None:
         """Refuse a batch with other entries than those of fit."""
@@ -145,7 +117,7 @@ class Feeder:
         arguments = self.arguments(inputs)
         if all(map(is_positional, arguments)):
             parts = list(arguments.values())  # skorch passes them as one list.
-            return self.module(*parts) if len(_required(self.module)) > 1 else self.module(parts)
+            return self.module(*parts) if len(self.signature.required) > 1 else self.module(parts)
         if self._keywords is not None:
             return self._entry(**arguments)
         return self._entry(arguments.get(PLAIN, arguments))
@@ -155,7 +127,7 @@ def _entry_point(module: Any, names: list[str]) -> nn.Module:
     """Return the module, or its encoder if it generates sequences and X has no decoder inputs."""
     if not getattr(getattr(module, "config", None), "is_encoder_decoder", False):
         return module
-    decodes = "decoder_input_ids" in inspect.signature(module.forward).parameters
+    decodes = "decoder_input_ids" in Signature.of(module).names
     if not (decodes and hasattr(module, "base_model")) or any("decoder_" in n for n in names):
         return module
     # A classifier on top makes its own decoder inputs, and its head needs them.
@@ -168,23 +140,9 @@ def _given(entries: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if not name.startswith(RESERVED)}
 
 
-def _required(module: nn.Module) -> list[str]:
-    """Return the parameters of forward that need an argument."""
-    if isinstance(module, torch.jit.ScriptModule):
-        script: Any = module.forward
-        return [a.name for a in script.schema.arguments[1:] if not a.has_default_value()]
-    parameters = inspect.signature(module.forward).parameters.values()
-    return [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-
-
-def _keywords(module: nn.Module, names: list[str]) -> list[str] | None:
+def _keywords(signature: Signature, given: list[str]) -> list[str] | None:
     """Return the inputs to pass by name, or None if forward takes the dict as a whole."""
-    if isinstance(module, torch.jit.ScriptModule):
-        return names
-    parameters = inspect.signature(module.forward).parameters
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    if len(_required(module) if takes_any else parameters) == 1 and not parameters.keys() & names:
-        return None
-    if takes_any:
-        return names
-    return [name for name in names if name in parameters or name not in _TOKENIZER_EXTRAS]
+    names, required, takes_any = signature
+    if len(required if takes_any else names) <= 1 and not {*names} & {*given}:
+        return given if takes_any and not required else None
+    return [name for name in given if takes_any or name in names or name not in TOKENIZER_EXTRAS]

@@ -1,6 +1,5 @@
 """Rows as a skorch net would feed them to its module."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from skorch.utils import is_dataset
 from torch import Tensor, nn
 from torch.utils import data
 
+from .._inputs.signatures import Signature
 from .._inputs.sources import (
     check_fixed_order,
     has_placeholder_labels,
@@ -100,8 +100,7 @@ def _inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Return a call's arguments as X: the only one, or all by name."""
     if len(args) == 1 and not kwargs:
         return args[0]
-    parameters = inspect.signature(module.forward).parameters
-    named = dict(zip(parameters, args, strict=False)) | kwargs
+    named = dict(zip(Signature.of(module).names, args, strict=False)) | kwargs
     for name, value in named.items():
         if not (isinstance(value, Tensor) and value.ndim) and value is not None:
             raise ValueError(

@@ -2,9 +2,12 @@
 
 import importlib.util
 import inspect
+import logging
 import os
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +28,7 @@ _PROCESSORS = {
 }
 _DRAWS = ("normal_", "uniform_", "rand", "randn")
 _WITH_HEAD = re.compile("For[A-Z]|Head")
+_loading = threading.RLock()
 
 
 def is_name(network: Any) -> bool:
@@ -113,7 +117,7 @@ def _load_model(name: str) -> nn.Module:
     # The saved class may be half of AutoModel's, as T5EncoderModel is, or have none, as TrOCR's.
     if hasattr(hf, saved) and not (_WITH_HEAD.search(saved) and type(config) in hf.MODEL_MAPPING):
         kind = getattr(hf, saved)
-    with _OwnGenerator():
+    with _OwnGenerator(), _quietly(hf):
         model, report = _from_pretrained(
             kind, name, config=config, dtype=torch.float32, output_loading_info=True
         )
@@ -123,6 +127,37 @@ def _load_model(name: str) -> nn.Module:
     if getattr(model.config, "use_cache", False):
         model.config.use_cache = False
     return model
+
+
+@contextmanager
+def _quietly(hf: Any) -> Iterator[None]:
+    """Hide this thread's bar of weights, and its report of the head that is left out on purpose.
+
+    Downloads still show their progress, and a load that fails shows the report.
+    """
+    thread, logger = threading.get_ident(), logging.getLogger("transformers.modeling_utils")
+    reports: list[logging.LogRecord] = []
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if record.thread == thread and "LOAD REPORT" in record.getMessage():
+            reports.append(record)
+        return record not in reports
+
+    def bar(factory: Any, args: Any, kwargs: Any) -> Any:
+        kwargs = kwargs | {"disable": True} if threading.get_ident() == thread else kwargs
+        return users(factory, args, kwargs) if users else factory(*args, **kwargs)
+
+    with _loading:
+        users = hf.logging.set_tqdm_hook(bar)
+        logger.addFilter(is_shown)
+        try:
+            yield
+            reports.clear()
+        finally:
+            logger.removeFilter(is_shown)
+            hf.logging.set_tqdm_hook(users)
+            for report in reports:
+                logger.handle(report)
 
 
 def bake_parametrizations(module: Any) -> None:

@@ -1,6 +1,5 @@
 """Which entries of X are targets or weights, and keeping those out of the layers."""
 
-import inspect
 from collections import defaultdict
 from functools import partial
 from typing import Any
@@ -9,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._inputs.signatures import Signature
 from .._inputs.sources import Source
-from .._inputs.tables import BLANK, PLAIN, Batch, Table
+from .._inputs.tables import BLANK, PLAIN, Batch, Table, is_ragged
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 from .._utils.randomness import Draws
@@ -69,7 +69,9 @@ def _equal_to_y(source: Source, y: Any) -> set[str]:
     """Compare all rows of a table, and those of a stream for as far as it can be held."""
     names: set[str] | None = None
     start = n_bytes = 0
-    targets = None if y is None else _as_array(y)
+    if is_ragged(y):
+        return set()
+    targets = None if y is None else to_numpy(y) if isinstance(y, Tensor) else np.atleast_1d(y)
     for table in source.peek():
         part = table.labels if targets is None else targets[start : start + table.n_rows]
         candidates = table.columns.keys() - {PLAIN} if names is None else names
@@ -81,18 +83,11 @@ def _equal_to_y(source: Source, y: Any) -> set[str]:
     return names or set()
 
 
-def _as_array(y: Any) -> np.ndarray:
-    try:
-        return to_numpy(y) if isinstance(y, Tensor) else np.atleast_1d(np.asarray(y))
-    except ValueError:  # Lists of different lengths.
-        return np.empty(0)
-
-
 def _equal(column: Any, y: np.ndarray | None) -> bool:
     if y is None or not isinstance(column, np.ndarray | Tensor) or y.dtype.kind not in "biufO":
         return False
     values = to_numpy(to_tensor(column)) if np.prod(column.shape) == y.size else None
-    if values is None or len(values) != len(y):
+    if values is None or len(values) != len(y) or np.ndim(y.flat[0]):
         return False
     if values.dtype.kind == y.dtype.kind == "f":  # One of them may have been cast to float32.
         return np.array_equal(values.ravel().astype(np.float32), y.ravel().astype(np.float32))
@@ -101,7 +96,9 @@ def _equal(column: Any, y: np.ndarray | None) -> bool:
 
 def _needs(module: nn.Module, sample: Batch, names: list[str]) -> dict[str, str]:
     """Find the entries whose "values" reach a layer, and those whose "presence" alone is needed."""
-    batch = {n: rows for n, rows in sample.items() if n not in names or _may_take(module, n)}
+    parameters, _, takes_any = Signature.of(module)
+    unused = set() if takes_any or len(parameters) <= 1 else {*names} - {*parameters}
+    batch = {name: rows for name, rows in sample.items() if name not in unused}
     if batch.keys().isdisjoint(names) or (given := _layer_values(module, batch)) is None:
         return {}
     needs = {}
@@ -118,15 +115,6 @@ def _needs(module: nn.Module, sample: Batch, names: list[str]) -> dict[str, str]
         else:
             batch = rest
     return needs
-
-
-def _may_take(module: nn.Module, name: str) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        script: Any = module.forward
-        return name in [argument.name for argument in script.schema.arguments]
-    parameters = inspect.signature(module.forward).parameters
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    return name in parameters or takes_any or len(parameters) == 1
 
 
 def _layer_values(module: nn.Module, batch: Batch) -> dict[str, list[Tensor]] | None:

@@ -7,12 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 from skorch import NeuralNet
-from torch import nn
+from torch import Tensor, nn
 
+from .._inputs.audio import check_not_rates
 from .._inputs.chunks import Prepared, shapes
-from .._inputs.processors import is_raw, kind_of, processed
-from .._inputs.sources import Source, count_rows, is_array_like, open_source, take_rows
-from .._inputs.tables import Batch, Table
+from .._inputs.processors import holds_items, is_raw, kind_of, processed
+from .._inputs.raw import as_rows
+from .._inputs.sources import (
+    Source,
+    Stream,
+    check_fixed_order,
+    count_rows,
+    is_array_like,
+    open_source,
+    take_rows,
+)
+from .._inputs.tables import Batch, Table, is_dict
+from .._inputs.text import check_pairs
 from .._utils import memory
 from .nets import fed_rows
 from .roles import apply_roles, find_roles
@@ -30,6 +41,8 @@ def first_source(
     """Open the X of a fit, and settle the roles of its parts as plain data."""
     roles: dict[str, Any] = {}
     source = _open(X, module, steps, roles, any_order)
+    if roles.get("text") == "pairs" and y is not None and len(steps) < 2 and is_array_like(X):
+        check_pairs(as_rows(X), y)
     roles |= find_roles(source, y, module)
     return source.converted(partial(apply_roles, roles=roles)), roles
 
@@ -53,9 +66,28 @@ def _open(
         last = module  # A SentenceTransformer prepares its own rows.
     kind = kind_of(last)
 
+    def process_items(rows: Any) -> Source | None:
+        assert module is not None
+        # An image dataset's own transform makes tensors of floats, and has resized and scaled them.
+        ready = (
+            kind == "images"
+            and not is_dict(rows)
+            and isinstance(rows[0], Tensor)
+            and rows[0].is_floating_point()
+        )
+        raw = not ready and is_raw(rows, text=kind not in _OF_NUMBERS)
+        return processed(rows, last, module, roles) if raw else None
+
     def open_last(X: Any) -> Source:
         if module is not None and isinstance(last, NeuralNet):
             X = fed_rows(last, module, X, any_order=any_order)
+        elif kind and holds_items(X, kind):
+            if not any_order:
+                check_fixed_order(X)
+            stream = Stream(X, module, process_items)
+            if kind == "audio":
+                check_not_rates(next(stream.peek()).labels)
+            return stream
         elif module is not None and kind and is_raw(X, text=kind not in _OF_NUMBERS):
             return processed(X, last, module, roles)
         return open_source(X, module, any_order=any_order)

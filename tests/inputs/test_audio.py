@@ -115,3 +115,12 @@ def test_whisper_is_its_encoder_on_the_real_frames(hf, save):
         found = LayerActivations(name).fit_transform(clips)
     expected = [rows[:n].mean(0) for rows, n in zip(frames, (10, 50, 30), strict=True)]
     assert_allclose(found, torch.stack(expected), atol=1e-5)
+
+
+def test_a_loader_yields_clips_and_labels_but_no_rates(fitted):
+    def loader(label):
+        return torch.utils.data.DataLoader([(torch.tensor(clip), label) for clip in CLIPS], 3)
+
+    assert_allclose(fitted.transform(loader(1)), fitted.transform(CLIPS), atol=1e-5)
+    with pytest.raises(ValueError, match="To state a rate"):
+        fitted.transform(loader(8000))

@@ -133,3 +133,10 @@ def test_chunks_never_change_what_a_step_gives(step):
     network = make_pipeline(FunctionTransformer(step), nn.Identity())
     with config_context(working_memory=0.1):
         assert_allclose(LayerActivations(network).fit_transform(X), step(X))
+
+
+def test_a_loader_yields_pictures_or_what_a_transform_made_of_them(hf, vit, plain):
+    expected, processor = plain(PICTURES), hf.AutoImageProcessor.from_pretrained(vit)
+    for rows in PICTURES, processor(PICTURES, return_tensors="pt")["pixel_values"]:
+        loader = torch.utils.data.DataLoader([(row, 0) for row in rows], 2)
+        assert_allclose(LayerActivations(vit).fit_transform(loader), expected, atol=1e-5)

@@ -1,3 +1,4 @@
+import logging
 import pickle
 
 import numpy as np
@@ -6,8 +7,9 @@ import torch
 from numpy.testing import assert_allclose
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from torch.utils.data import DataLoader, Dataset
 
-from sklearn_deepkernel import LayerActivations, read_layers
+from sklearn_deepkernel import KernelRelevantDimension, LayerActivations, read_layers
 
 pd = pytest.importorskip("pandas")
 
@@ -89,7 +91,7 @@ def test_a_word_takes_its_last_sub_token(hf, request, model):
 def test_a_word_without_a_token_keeps_its_row_and_one_that_is_cut_is_refused(bert):
     found = read_layers(bert, [["cat", "\xad", "", "dog"], ["red"]], y=[[0, 1, 0, 1], [0]])
     assert len(found["embeddings"]) == 5
-    with pytest.raises(ValueError, match="Row 1"), pytest.warns(UserWarning, match="cut"):
+    with pytest.raises(ValueError, match="Row 1 of X is too long"):
         read_layers(bert, [["red"], ["cat"] * 13 + ["dogs"]], y=[[0], [1] * 14])
 
 
@@ -184,3 +186,59 @@ def test_a_sentence_transformer_has_the_inner_layers_of_its_model(embedder, bert
 def test_a_sentence_transformer_counts_what_it_cuts(embedder):
     with pytest.warns(UserWarning, match="1 of 3 rows"):
         outputs(embedder, ["cat " * 30, "dog " * 14, "red"])
+
+
+class Items(Dataset):
+    def __init__(self, items):
+        self.items = list(items)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
+@pytest.mark.parametrize("form", [Items, lambda items: DataLoader(list(items), 5)])
+@pytest.mark.parametrize("rows", [list, lambda texts: list(zip(texts, texts[::-1], strict=True))])
+def test_a_dataset_yields_texts_and_their_labels(bert, corpus, form, rows):
+    X, y = rows(corpus[0][:12]), np.array(["pets", "money"])[corpus[1][:12]]
+    items = form(zip(X, y.tolist(), strict=True))
+    assert_allclose(outputs(bert, items), outputs(bert, X), atol=1e-5)
+    analysis = KernelRelevantDimension(bert, layers="output", n_components=[2]).fit(items)
+    assert analysis.targets_.tolist() == y.tolist()
+
+
+def test_a_dataset_counts_its_rows_from_the_first(bert):
+    with pytest.warns(UserWarning, match="2 of 9 rows are longer"):
+        outputs(bert, Items(["cat " * 20, *["dog"] * 7, "red " * 20]))
+    with pytest.raises(ValueError, match="Row 7 of X"):
+        outputs(bert, DataLoader([(text, 0) for text in ["dog"] * 7 + [3]], 3))
+
+
+def test_a_fold_of_a_dataset_is_no_list_of_pairs(bert):
+    assert_allclose(outputs(bert, [("cat", 0), ("dog", 1)]), outputs(bert, ["cat", "dog"]))
+
+
+def test_a_column_of_labels_is_not_read_as_a_second_text(bert):
+    table = pd.DataFrame({"text": ["cat runs", "pay bank"], "topic": ["dog", "card"]})
+    with pytest.raises(ValueError, match="Column 1 of X equals y"):
+        LayerActivations(bert).fit(table, table["topic"])
+
+
+def test_words_and_tags_may_be_columns_of_arrays(bert):
+    words, tags = [["cats", "red"], ["dog"]], [["N", "A"], ["N"]]
+    table = pd.DataFrame({"words": words, "tags": tags}).map(np.array)
+    expected = read_layers(bert, words, tags)["embeddings"]
+    for y in (table["tags"], table[["tags"]]):
+        assert_allclose(read_layers(bert, table["words"], y)["embeddings"], expected)
+
+
+def test_loading_shows_no_bar_and_no_report(hf, bert, capfd, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    capfd.readouterr()
+    outputs(bert, ["cat"])
+    assert capfd.readouterr().err == caplog.text == ""
+    hf.AutoModel.from_pretrained(bert)
+    assert "Loading weights" in capfd.readouterr().err
+    assert "LOAD REPORT" in caplog.text

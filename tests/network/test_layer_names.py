@@ -260,7 +260,7 @@ def test_one_pass_serves_all_layers_and_stops_after_the_last(mlp):
 def test_layers_before_a_failure_can_be_read(rows):
     network = nn.Sequential(nn.Linear(6, 4), nn.Linear(5, 2))
     assert_close(read(network, rows, "0"), network[0](rows))
-    with pytest.raises(ValueError, match=r"failed on X, whose rows have shape \(6,\)"):
+    with pytest.raises(ValueError, match=r"failed on X, .* whose rows have shape \(6,\)"):
         read(network, rows, "1")
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import assert_close, fit_read, read, read_all
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from sklearn_deepkernel import LayerActivations
@@ -272,3 +272,118 @@ def test_rows_of_one_length_run_together_without_padding():
     _, ids = texts([3, 9, 5] * 10)
     read(network, {"ids": ids, "attention_mask": ids > 0})
     assert [shape for shape in shapes if shape[0] > 3] == [(10, 9), (10, 5), (10, 3)]
+
+
+class Packs(Recurrent):
+    def forward(self, ids, n):
+        packed = pack_padded_sequence(self.words(ids), n, batch_first=True, enforce_sorted=False)
+        return self.gru(packed)[1][0]
+
+
+class Pools(Recurrent):
+    def forward(self, ids, skip):
+        return masked_mean(self.words(ids), ~skip)
+
+
+@pytest.mark.parametrize("form", [dict, lambda X: tuple(X.values())])
+@pytest.mark.parametrize("kind", [Packs, Pools])
+def test_marks_of_any_name_are_known_before_any_row_has_padding(kind, form):
+    network, (rows, ids) = kind(), texts()
+    X = {"ids": ids} | ({"n": torch.tensor(LENGTHS)} if kind is Packs else {"skip": ids == 0})
+    whole = {name: entry[[0, 4]] for name, entry in X.items()}
+    reader = LayerActivations(network, layer="words").fit(form(whole))
+    assert_close(reader.transform(form(X)), means(network.words, rows))
+
+
+def test_a_flag_that_is_off_in_fit_is_no_mask():
+    class Flagged(Recurrent):
+        def forward(self, ids, holiday):
+            return self.gru(self.words(ids) + holiday[..., None])[0]
+
+    network, ids = Flagged(), torch.randint(20, (6, 9))
+    reader = LayerActivations(network).fit({"ids": ids, "holiday": ids < 0})
+    X = {"ids": ids, "holiday": (torch.arange(9) > 6).repeat(6, 1)}
+    assert_close(reader.transform(X), network(**X).mean(dim=1))
+
+
+def test_the_parts_of_a_tuple_have_the_names_of_their_parameters():
+    network, (rows, ids) = Told(), texts()
+    noisy = torch.where(ids > 0, ids, torch.randint_like(ids, 20))
+    assert_close(read(network, (noisy, ids > 0)), means(network, rows))
+
+
+def test_the_items_that_a_set_lacks_may_be_anywhere():
+    class Sets(Network):
+        def forward(self, x, mask):
+            return masked_mean(self.fc(x), mask)
+
+    network, mask = Sets(fc=nn.Linear(3, 4)), (torch.rand(8, 7) < 0.6) | (torch.arange(7) == 3)
+    X = {"x": torch.randn(8, 7, 3) * mask[..., None], "mask": mask}
+    assert_close(read(network, X, "fc"), network(**X))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_id_is_padding_if_the_network_itself_masks_it(side):
+    class Masks(Pools):
+        def forward(self, ids):
+            return super().forward(ids, ids == 0)
+
+    rows, _ = texts()
+    network, plain, ids = Masks(), Recurrent(), pad_sequence(rows, True, 0, side)
+    assert_close(read(network, ids, "words"), means(network.words, rows))
+    assert_close(read(plain, ids), plain(ids).mean(dim=1))
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.float, lambda ids: torch.stack([ids, ids], dim=2)])
+def test_a_padding_idx_is_found_in_floats_and_in_several_ids_a_token(form):
+    class Fields(Network):
+        def forward(self, ids):
+            return self.words(ids.long()).flatten(2) + 1
+
+    network, (_, ids) = Fields(words=nn.Embedding(20, 4, 0)), texts()
+    assert_close(read(network, form(ids)), masked_mean(network(form(ids)), ids > 0))
+
+
+def test_untold_padding_is_refused_where_the_tokens_are_reversed():
+    class Backwards(Recurrent):
+        def forward(self, ids):
+            return self.words(ids).flip(1)
+
+    with pytest.raises(ValueError, match="padding cannot be left out"):
+        read(Backwards(padding_idx=0), texts()[1])
+
+
+def test_lengths_as_shares_of_the_longest_are_refused():
+    _, ids = texts()
+    with pytest.raises(ValueError, match=r"'lengths'.*cannot be placed"):
+        read(Told(), {"ids": ids, "lengths": torch.tensor(LENGTHS) / 9})
+
+
+def test_images_are_cropped_to_their_pixel_mask():
+    class Detector(Network):
+        def forward(self, pixel_values, pixel_mask=None):
+            return self.fc(self.conv(pixel_values).flatten(2).mT)
+
+    network = Detector(conv=nn.Conv2d(3, 4, 3, stride=2), fc=nn.Linear(4, 5))
+    sizes = [(12, 7), (5, 14), (12, 14), (6, 6), (5, 14)]
+    images, mask = torch.randn(5, 3, 12, 14), torch.zeros(5, 12, 14, dtype=torch.long)
+    crops = [
+        image[:, :height, :width] for image, (height, width) in zip(images, sizes, strict=True)
+    ]
+    for own, (height, width) in zip(mask, sizes, strict=True):
+        own[:height, :width] = 1
+    found = read_all(network, X := {"pixel_values": images, "pixel_mask": mask})
+    assert list(found) == ["conv", "fc"]
+    assert_close(found["fc"], means(network, crops))
+    assert_close(found["conv"], torch.stack([network.conv(one).mean((1, 2)) for one in crops]))
+    assert_close(read(network, X, pooling="flatten"), network(images).flatten(1))
+    mask[2, 3, 3] = 0
+    with pytest.raises(ValueError, match=r"'pixel_mask'.*cannot be placed"):
+        read_all(network, X)
+
+
+@pytest.mark.parametrize("row", [0, 3, 5])
+def test_a_row_that_is_too_short_for_the_network_is_named(row):
+    rows = [torch.randn(2, 2 if index == row else 4 + index) for index in range(6)]
+    with pytest.raises(ValueError, match=f"starts at row {row},"):
+        read(nn.Conv1d(2, 4, 3), rows)

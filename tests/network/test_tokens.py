@@ -163,6 +163,8 @@ def test_targets_for_pixels_are_refused(shape):
         (torch.tensor([[0.0, -100], [2, 0]]), True),
         ([[0, 1], [2]], True),
         ([["a", "b"], ["c", "a"]], True),
+        ([[0.5, -100], [-2.5, -100]], True),
+        ([[-97.5, -100], [-2.5, -100]], False),
         ([[0, 1], [2, 0]], False),
         ([[0.5, -100], [2, 0]], False),
         ([[-3, -100], [2, 0]], False),

@@ -11,6 +11,8 @@ from .positions import Padding, at_positions, margins, real_positions
 
 SLOTS = ":slots"
 """The entry that says which row of the result each row, or each token, goes to; -1 for none."""
+ROWS = ":rows"
+"""The entry that says which row of X each row is."""
 
 
 def n_rows_of(batch: Batch) -> int:

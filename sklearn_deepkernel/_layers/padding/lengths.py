@@ -1,21 +1,15 @@
 """Trying a network on other lengths, to learn whether it needs its padding and what follows it."""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._inputs.tables import Batch
-from ..._models.feeding import features_of
-from ..independence import distance
 from ..probe import ShapeProbe, rows_first
 from ..tracing import Site, Trace
-from .masks import find_masks
-from .positions import Padding, at_positions, margins, padded_length, real_positions, with_length
+from .positions import Padding, padded_length, with_length
 
 # A network lays its positions out soon after they first reach a size.
 _EARLY_SITES = 24
@@ -80,7 +74,7 @@ class LengthProbe:
         axes = tuple(a for a, n in enumerate(full) if any(s[a] != n for s in shapes.values()))
         length, shape = min(shapes.items())
         if len(axes) == 1 and all(s[axes[0]] == n for n, s in shapes.items()):
-            return Course(axes, "start")
+            return Course(axes, "" if self._is_reversed(site, axes[0]) else "start")
         if len(axes) > 1:
             return Course(axes)
         for axis in axes or (others if len(full) == 2 else ()):
@@ -97,6 +91,14 @@ class LengthProbe:
 
     def _ndim(self, site: Site) -> int:
         return len(self._probe.trace.seen[site].shape)
+
+    def _is_reversed(self, site: Site, axis: int) -> bool:
+        """Tell a layer with padding in it that has the first token last, as after a flip."""
+        if self.padding["strip"] != "none" or self._full < 3:
+            return False
+        changed = self._altered(self._full, slice(1), [site]).get(site)
+        along = [] if changed is None else _along(changed, axis + 1).tolist()
+        return along[-1:] == [True] and not any(along[:-1])
 
     def _carries(self, length: int, size: int, position: int) -> bool:
         """Tell whether the last token reaches this one position, on some axis of this size."""
@@ -124,97 +126,35 @@ class LengthProbe:
 
     def _find_changes(self, length: int, size: int, start: int) -> list[Tensor]:
         """Alter the input from `start` on. See where that shows on the first axes of this size."""
-        probe, (name, axis) = self._probe, next(iter(self.padding["inputs"].items()))
-        trace = self._traces.get(length, probe.trace)
+        probe, trace = self._probe, self._traces.get(length, self._probe.trace)
         sites = [
             site
             for site, seen in trace.seen.items()
             if site.module and probe.row_axis(site) and len(seen.shape) == self._ndim(site)
             if size in probe.row_shape(site, trace)
         ][:_EARLY_SITES]
+        return [
+            _along(changed, axis)
+            for changed in self._altered(length, slice(start, None), sites).values()
+            for axis in range(1, changed.ndim)
+            if changed.shape[axis] == size
+        ]
+
+    def _altered(self, length: int, positions: slice, sites: list[Site]) -> dict[Site, Tensor]:
+        """Mark the values that change when these positions of the main input do."""
+        probe, (name, axis) = self._probe, next(iter(self.padding["inputs"].items()))
         batch = with_length(probe.sample, self.padding, length)
-        altered, whole = batch[name].clone(), probe.sample[name]
-        tail = altered.narrow(axis, start, length - start)
-        low, high = whole.min(), whole.max()
-        tail.copy_(torch.where(tail == high, low if low < high else (high == 0).to(high), high))
+        altered, low, high = batch[name].clone(), probe.sample[name].min(), probe.sample[name].max()
+        part = altered.movedim(axis, 0)[positions]
+        part.copy_(torch.where(part == high, low if low < high else (high == 0).to(high), high))
         before, after = (probe.values(one, sites) for one in (batch, batch | {name: altered}))
-        changes = []
+        changes = {}
         for site in (site for site in sites if site in before and site in after):
             one, other = (rows_first(v[site], probe.row_axis(site), 2) for v in (before, after))
             if one.shape == other.shape:
-                changed = ~torch.isclose(one.cpu().double(), other.cpu().double(), 1e-4, 1e-6)
-                for axis in (a for a in range(1, changed.ndim) if changed.shape[a] == size):
-                    changes.append(changed.movedim(axis, 0).flatten(1).any(dim=1))
+                changes[site] = ~torch.isclose(one.cpu().double(), other.cpu().double(), 1e-4, 1e-6)
         return changes
 
 
-def find_paddings(probe: ShapeProbe, rows: Batch, *, always_strip: bool) -> list[LengthProbe]:
-    """Settle each padding of these rows. `always_strip` is for padding that was added for speed."""
-    found = []
-    for candidate in find_masks(rows, probe.feeder.fed):
-        options = [
-            candidate.padding,
-            *(candidate.padding | {"inputs": other} for other in candidate.alternatives),
-        ]
-        trials = map(functools.partial(LengthProbe, probe), options)
-        first = next(trials)
-        lengths = next((t for t in itertools.chain([first], trials) if t.takes_any_length), first)
-        padding = lengths.padding
-        if candidate.is_sure or _is_ignored(probe, rows, padding):
-            if lengths.takes_any_length and (always_strip or _is_told(probe, padding)):
-                padding["strip"] = "all"
-            found.append(lengths)
-    owned = {name for lengths in found for name in lengths.padding["inputs"]}
-    return found + [LengthProbe(probe, padding) for padding in _padding_ids(probe, owned)]
-
-
-def _is_told(probe: ShapeProbe, padding: Padding) -> bool:
-    """Tell whether forward names the mask, or takes it among others and responds to it."""
-    name, length = padding["name"], padded_length(probe.sample, padding)
-    if name not in probe.feeder.fed or name in probe.feeder.declared:
-        return name in probe.feeder.fed
-    whole = with_length(probe.sample, padding, length)
-    marks = whole[name].clone()
-    if padding["kind"] == "mask":
-        marks.narrow(padding["inputs"][name], 0, length // 2).fill_(not padding["value"])
-    else:
-        marks.fill_(math.ceil(length / 2))
-    one, other = (probe.last_value(batch) for batch in (whole, whole | {name: marks}))
-    return one is None or other is None or not torch.equal(one, other)
-
-
-def _is_ignored(probe: ShapeProbe, rows: Batch, padding: Padding) -> bool:
-    """Tell whether the network answers for a row as it does without the positions marked."""
-    real = real_positions(rows, padding)
-    if real.all():
-        return True
-    row = [int(real.sum(dim=1).argmin())] * 2
-    padded = {name: tensor[row] for name, tensor in rows.items()}
-    positions = margins(real[row])[0][:, None] + torch.arange(int(real[row[0]].sum()))
-    long, short = (probe.last_value(b) for b in (padded, at_positions(padded, padding, positions)))
-    if long is None or short is None or long.ndim != short.ndim:
-        return False
-    return distance(long[tuple(map(slice, short.shape))], short) <= probe.rounding
-
-
-def _padding_ids(probe: ShapeProbe, owned: set[str]) -> Iterator[Padding]:
-    """Yield a padding for each input without a mask that enters an embedding with a padding_idx."""
-    ids = probe.feeder.cast(probe.sample, torch.device("cpu"))
-    names = [n for n in features_of(ids) if n not in owned and ids[n].ndim == 2]
-    names = [name for name in names if not ids[name].is_floating_point()]
-    sites = {
-        call._replace(side="input"): table.padding_idx
-        for call in probe.trace.calls
-        if isinstance(table := probe.modules[call.module], nn.Embedding)
-        and table.padding_idx is not None
-    }
-    if not (names and sites):
-        return
-    for site, value in probe.values(probe.sample, [s for s in sites if probe.row_axis(s)]).items():
-        entering = rows_first(value, probe.row_axis(site), 2).cpu()
-        for name in names if entering.ndim == 2 else ():
-            if torch.equal(entering[:, : ids[name].shape[1]].long(), ids[name].long()):
-                names.remove(name)
-                inputs = {name: 1} | {n: 1 for n in names if ids[n].shape == ids[name].shape}
-                yield Padding(name=name, kind="ids", value=sites[site], inputs=inputs, strip="none")
-                break
+def _along(changed: Tensor, axis: int) -> Tensor:
+    return changed.movedim(axis, 0).flatten(1).any(dim=1)

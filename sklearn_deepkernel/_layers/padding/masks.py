@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._inputs.signatures import LENGTHS, is_named_lengths, is_named_mask
 from ..._inputs.tables import RESERVED, Batch
-from .positions import Padding, margins, real_positions
+from .positions import Padding, is_one_run, real_positions
 
 # Each mask's value at a real position. Other names, such as "mask", are used both ways round.
 _CONVENTIONS = {"attention_mask": True, "key_padding_mask": False}
-_LENGTHS = {"lengths", "lens"}
-_PLAIN_WORDS = {*_LENGTHS, "length", "len", "mask", "attention", "key", "padding", "input", "ids"}
+_PLAIN_WORDS = {*LENGTHS, "length", "len", "mask", "attention", "key", "padding", "input", "ids"}
 # What a Hugging Face attention_mask describes: the first of these that is in X, and all the others.
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
 _COMPANIONS = ("token_type_ids", "position_ids")
@@ -70,18 +70,31 @@ def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
             axis = _only_axis(rows[name])
             if is_mask and axis and rows[name].shape[axis] == real.shape[1]:
                 marks[name] = axis  # Also special_tokens_mask, which marks real tokens.
-            elif _is_named_lengths(name) and torch.equal(
-                rows[name].long().ravel(), real.sum(dim=1)
-            ):
+            elif is_named_lengths(name) and torch.equal(rows[name].long().ravel(), real.sum(dim=1)):
                 marks[name] = 0
         for inputs in (padding["inputs"], *alternatives):
             inputs |= marks
     return found
 
 
+def image_masks(rows: Batch) -> list[Padding]:
+    """Return the padding of height and that of width, where images come with a pixel_mask."""
+    if "pixel_mask" not in rows or len(size := rows["pixel_mask"].shape[1:]) != 2:
+        return []
+    images = {name: 2 for name in rows if rows[name].shape[2:] == size}
+    axes = images | {"pixel_mask": 1}
+    sides = [axes, {name: axis + 1 for name, axis in axes.items()}] if images else []
+    return [
+        Padding(name="pixel_mask", kind="image", value=1, inputs=inputs, strip="all")
+        for inputs in sides
+    ]
+
+
 def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
     """Return the entries that seem to mark padding of something unknown, with their top values."""
-    placed = {name for padding in paddings for name in (padding["name"], *padding["inputs"])}
+    # Cropping takes only the margins of an image away, and its mask may have holes too.
+    exact = [padding for padding in paddings if padding["kind"] != "image"]
+    placed = {name for padding in exact for name in (padding["name"], *padding["inputs"])}
     return {
         name: 1 if _convention(name) or name == "pixel_mask" else tensor.max().item()
         for name, tensor in rows.items()
@@ -91,20 +104,12 @@ def unplaced_masks(rows: Batch, paddings: list[Padding]) -> dict[str, float]:
     }
 
 
-def is_named_mask(name: str) -> bool:
-    """Tell an entry that has "mask" for a word of its name."""
-    return "mask" in name.rstrip("0123456789").split("_")
-
-
-def _is_named_lengths(name: str) -> bool:
-    return bool(_LENGTHS & set(name.split("_"))) or name.endswith(("_len", "_length"))
-
-
 def _could_count(name: str, rows: Batch) -> bool:
     """Tell numbers of positions from a measurement, such as sepal_length."""
     longest = max(size for tensor in rows.values() for size in (1, *tensor.shape[1:]))
-    named = _is_named_lengths(name) and not name.endswith("_length")
-    return bool(named and (rows[name] % 1 == 0).all() and rows[name].max() <= longest)
+    named = is_named_lengths(name) and not name.endswith("_length")
+    shares = LENGTHS & set(name.split("_")) and rows[name].max() == 1  # As in SpeechBrain.
+    return bool(shares or (named and (rows[name] % 1 == 0).all() and rows[name].max() <= longest))
 
 
 def _convention(name: str) -> bool | None:
@@ -127,18 +132,14 @@ def _readings(rows: Batch) -> Iterator[Padding]:
         elif _only_axis(tensor) and (known := _convention(name)) is not None:
             values = [known]
         elif _only_axis(tensor) and ((tensor == 0) | (tensor == 1)).all():
-            values = [
-                value for value in (True, False) if _is_one_run(tensor.flatten(1).bool() == value)
-            ]
+            reals = {value: tensor.flatten(1).bool() == value for value in (True, False)}
+            values = [value for value, real in reals.items() if is_one_run(real)]
+            if not values and is_named_mask(name):  # Items that are missing from a set.
+                inputs = [one for n, one in rows.items() if n != name and one.ndim > 1]
+                inputs = [one for one in inputs if one.shape[1] == tensor[0].numel()]
+                values = [v for v in reals if any(_is_filled(one, reals[v]) for one in inputs)]
         for value in values:
             yield Padding(name=name, kind="mask", value=value, inputs={}, strip="none")
-
-
-def _is_one_run(real: Tensor) -> bool:
-    """Tell whether all rows have real positions, with padding on one side of them alone."""
-    before, after = margins(real)
-    whole = (before + after + real.sum(dim=1) == real.shape[1]).all()
-    return bool(whole) and not (before.any() and after.any())
 
 
 def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str]) -> Claim | None:
@@ -159,7 +160,14 @@ def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str
         mask["kind"] == "mask",
         size == extent,
     )
-    return claim if claim.by_values or is_named_mask(own) or _is_named_lengths(own) else None
+    # Rows without padding show no filler, so the network is asked about what fits them exactly.
+    fits = size > 2 and real.all() and (mask["kind"] == "lengths" or rows[own].dtype == torch.bool)
+    return claim if claim.by_values or fits or names_padding(own) else None
+
+
+def names_padding(name: str) -> bool:
+    """Tell an entry that is named like a mask or like lengths."""
+    return is_named_mask(name) or is_named_lengths(name)
 
 
 def _words(name: str) -> set[str]:
@@ -183,5 +191,5 @@ def _candidate(mask: Padding, claims: dict[str, tuple[Claim, list[int]]]) -> Can
     singles = [{name: axis} for name in inputs for axis in claims[name][1]]
     alternatives = [one for one in (everything, *singles) if one != inputs]
     name = mask["name"]
-    known = _convention(name) is not None or bool(_LENGTHS & set(name.split("_")))
+    known = _convention(name) is not None or bool(LENGTHS & set(name.split("_")))
     return Candidate(mask | {"inputs": inputs}, alternatives, known or best.by_values)

@@ -13,7 +13,7 @@ class Padding(TypedDict):
 
     name: str
     kind: str
-    """What that entry is: a "mask", "lengths", "ids" of an embedding, or "none" at all."""
+    """What that entry is: a "mask", one side of an "image" mask, "lengths", "ids", or "none"."""
     value: int
     """A mask's value at real positions, or the id of padding."""
     inputs: dict[str, int]
@@ -34,8 +34,9 @@ def real_positions(batch: Batch, padding: Padding) -> Tensor:
     entry, kind = batch[padding["name"]].cpu(), padding["kind"]
     if kind == "mask":
         return entry.flatten(1).bool() == padding["value"]
-    if kind == "ids":
-        return entry != padding["value"]
+    if kind in ("ids", "image"):
+        real = entry != padding["value"] if kind == "ids" else entry.bool()
+        return real.movedim(padding["inputs"][padding["name"]], 1)[..., None].flatten(2).any(dim=2)
     length = padded_length(batch, padding)
     if kind == "none":
         return torch.ones((len(entry), length), dtype=torch.bool)
@@ -50,9 +51,9 @@ def check_padding(batch: Batch, padding: Padding) -> None:
             raise ValueError(f"{name} must be 1 at real tokens and 0 at padding, not additive.")
         if entry[0].numel() != length:
             raise ValueError(f"X[{name!r}] has shape {tuple(entry.shape)}, for {length} positions.")
-    elif padding["kind"] != "lengths":
+    elif padding["kind"] in ("ids", "none"):
         return
-    elif (entry > length).any():
+    elif padding["kind"] == "lengths" and (entry > length).any():
         raise ValueError(f"X[{name!r}] has a length of {entry.max()}, for {length} positions.")
     if not real_positions(batch, padding).any(dim=1).all():
         raise ValueError(f"X has a row that is all padding, according to X[{name!r}].")
@@ -61,6 +62,13 @@ def check_padding(batch: Batch, padding: Padding) -> None:
 def margins(real: Tensor) -> tuple[Tensor, Tensor]:
     """Count the padding before each row's first real position, and after its last."""
     return real.byte().argmax(dim=1), real.flip(1).byte().argmax(dim=1)
+
+
+def is_one_run(real: Tensor) -> bool:
+    """Tell whether all rows have real positions, with padding on one side of them alone."""
+    before, after = margins(real)
+    whole = (before + after + real.sum(dim=1) == real.shape[1]).all()
+    return bool(whole) and not (before.any() and after.any())
 
 
 def at_positions(batch: Batch, padding: Padding, positions: Tensor) -> Batch:
@@ -84,6 +92,6 @@ def with_length(batch: Batch, padding: Padding, length: int) -> Batch:
     positions[:, -1] = last
     batch = at_positions(batch, padding, positions)
     marks = {count: length for count, axis in padding["inputs"].items() if not axis}
-    if padding["kind"] in ("mask", "lengths"):
-        marks[name] = padding["value"] if padding["kind"] == "mask" else length
+    if padding["kind"] not in ("ids", "none"):
+        marks[name] = length if padding["kind"] == "lengths" else padding["value"]
     return batch | {entry: torch.full_like(batch[entry], mark) for entry, mark in marks.items()}
