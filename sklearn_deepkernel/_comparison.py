@@ -1,9 +1,10 @@
 """Which of several networks to use, at which layer, and whether the difference is real."""
 
 import copy
+import gc
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
@@ -23,6 +24,7 @@ from ._display.comparison_summary import summarise_comparison
 from ._display.table import SummaryTable
 from ._models.pickling import portable
 from ._models.pretrained import is_name
+from ._models.templates import clone_template
 from ._predictors import LayerKernelClassifier, LayerKernelRegressor
 from ._utils.checks import check_flag
 from ._utils.modes import default_modes
@@ -30,8 +32,11 @@ from ._utils.progress import progress
 from ._utils.randomness import seed_of
 from ._utils.targets import encode
 
-_SHARED = ("kernel", "standardize", "cv", "solver", "batch_size", "dtype", "device", "verbose")
+_READING = ("train_network", "batch_size", "dtype", "device", "verbose")
+_SHARED = ("kernel", "standardize", "cv", "solver", *_READING)
 _BY_NETWORK = ("layers", "pooling")
+# A garbage collection takes longer than judging a network of fewer parameters than this.
+_LARGE = 10**6
 
 
 def _has_classes(comparison: "NetworkComparison") -> bool:
@@ -58,8 +63,12 @@ class NetworkComparison(VersionedEstimator):
         A dict goes by the networks' names, and those that it leaves out get "auto".
     task : {"auto", "classification", "regression"}, default="auto"
         As in :class:`KernelRelevantDimension`.
-    kernel, standardize, cv, class_weight, solver, batch_size, dtype, device, random_state, verbose
+    kernel, standardize, cv, class_weight, solver
         As in :class:`LayerKernelClassifier`. A splitter is asked once, for all networks.
+    train_network : bool, default=False
+        Train a clone of each skorch net on one half of the rows, and judge all on the other.
+    batch_size, dtype, device, random_state, verbose
+        As in :class:`LayerKernelClassifier`.
 
     Attributes
     ----------
@@ -119,6 +128,7 @@ class NetworkComparison(VersionedEstimator):
         cv: Any = "auto",
         class_weight: str | dict[Any, float] | None = None,
         solver: str = "auto",
+        train_network: bool = False,
         pooling: Any = "auto",
         batch_size: int | str = "auto",
         dtype: Any = None,
@@ -134,6 +144,7 @@ class NetworkComparison(VersionedEstimator):
         self.cv = cv
         self.class_weight = class_weight
         self.solver = solver
+        self.train_network = train_network
         self.pooling = pooling
         self.batch_size = batch_size
         self.dtype = dtype
@@ -154,13 +165,16 @@ class NetworkComparison(VersionedEstimator):
         check_flag("verbose", self.verbose, also=["auto"])
         verbose = False if in_search and self.verbose == "auto" else self.verbose
         task, seed = task_of(X, y, self.task), seed_of(self.random_state)
-        networks, fingerprints = self._named_networks(), fingerprints_as_given(X)
+        networks = self._named_networks()
+        fingerprints = None if self.train_network else fingerprints_as_given(X)
         cv = self.cv if isinstance(self.cv, str | Integral | None) else SameSplits(self.cv)
         judged: dict[Any, Judged] = {}
         failures: dict[Any, str] = {}
         try:
             for name in progress(networks, len(networks), "Comparing networks", verbose):
                 model = self._predictor(name, networks[name], task, seed)
+                if failures or any(one.n_parameters.max() > _LARGE for one in judged.values()):
+                    gc.collect()  # Tracebacks and a network's own hooks may hold it in a cycle.
                 try:
                     found = _judge(model, X, y, groups, fingerprints, cv=cv, verbose=verbose)
                 except Exception as error:
@@ -211,7 +225,7 @@ class NetworkComparison(VersionedEstimator):
         given: Any = self.networks
         if isinstance(given, Mapping):
             networks = dict(given)
-        elif isinstance(given, list | tuple | np.ndarray) and all(map(is_name, given)):
+        elif isinstance(given, Collection) and not is_name(given) and all(map(is_name, given)):
             networks = {str(os.fspath(name)): name for name in given}
         else:
             raise TypeError(
@@ -287,7 +301,8 @@ class NetworkComparison(VersionedEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         if isinstance(self.networks, Mapping):
-            state["networks"] = {name: portable(one) for name, one in self.networks.items()}
+            stored = clone_template if self.train_network else portable
+            state["networks"] = {name: stored(one) for name, one in self.networks.items()}
         return state
 
     def __sklearn_is_fitted__(self) -> bool:

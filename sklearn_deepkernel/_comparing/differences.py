@@ -42,9 +42,7 @@ def compared(
     floor = isinstance(task, Classification) / (observations.n_clusters + 1)
     margin = critical * np.maximum(observations.standard_error(differences), floor)
     margin[best] = 0
-    excess = joined.losses - joined.losses[best]
     tied = observations.tied_with(joined.losses, best)
-    tied |= observations.mean(excess) <= critical * observations.standard_error(excess)
     baseline = Validation(task, observations.clusters).baseline.losses
     return {
         "results_": {

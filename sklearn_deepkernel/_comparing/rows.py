@@ -8,7 +8,7 @@ import scipy.sparse
 
 from .._analysis.folds import fingerprints_of, users_folds
 from .._inputs.raw import as_rows, raw_fingerprints
-from .._inputs.sources import is_array_like, join_labels, open_source
+from .._inputs.sources import count_rows, is_array_like, join_labels, open_source
 from .._layers.tokens import IGNORED, token_form
 from .._utils.targets import resolve_task
 
@@ -43,7 +43,7 @@ def fingerprints_as_given(X: Any) -> np.ndarray | None:
 
     A network's own steps would find copies of their own, as in texts that they cut or lower-case.
     """
-    if scipy.sparse.issparse(X):
+    if scipy.sparse.issparse(X) or count_rows(X) is None:
         return fingerprints_of(X)
     return raw_fingerprints(as_rows(X)) if is_array_like(X) else None
 

@@ -13,6 +13,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from skorch import NeuralNetClassifier
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -287,6 +289,20 @@ def test_cross_validation_keeps_a_nets_weights_and_stratifies(digits, digits_net
     assert cross_val_score(estimator, digits[0][rows], digits[1][rows], cv=2).min() > 0.75
 
 
+def test_templates_are_trained_on_one_half_and_paired_on_the_other():
+    options = {"criterion": nn.CrossEntropyLoss, "max_epochs": 2, "train_split": None, "verbose": 0}
+    nets = {width: NeuralNetClassifier(mlp(width, 2), **options) for width in (4, 16)}
+    fitted = pickle.loads(pickle.dumps(compare(nets, train_network=True)))
+    assert fitted.losses_.shape == (2, 45)
+    assert fitted.best_network_ in (4, 16)
+    assert not any(net.initialized_ for net in nets.values())
+
+
 def test_progress_is_shown_on_request(capsys):
     compare({"a": None}, verbose=True)
     assert "Comparing networks" in capsys.readouterr().err
+
+
+@parametrize_with_checks([NetworkComparison({"X": None}, task="classification", **QUICK)])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
