@@ -275,7 +275,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
 
     @default_modes()
     def transform(self, X: Any) -> np.ndarray:
-        """Return the best layer's whitened components: shape (n_samples, best_n_components_)."""
+        """Return the best layer's whitened components, `best_n_components_` for each row."""
         extractor = self._fitted_extractor()
         components = partial(project, self._projection, self.cache)
         return extractor.apply(components, self._validate(X, reset=False))

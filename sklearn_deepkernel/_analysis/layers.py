@@ -13,10 +13,11 @@ from .._kpca.decomposition import Decomposition, KernelPCAParams
 from .._kpca.feature_bases import orthonormalize
 from .._kpca.spectrum import KernelStatistics, Spectrum
 from .._utils import memory
+from .._utils.arrays import to_tensor
 from .._utils.checks import check_count, check_each
 from .._utils.modes import default_modes
 from .curves import CurvePoint, error_curve, log_grid
-from .relevance import Relevance, relevant_dimension
+from .relevance import DimensionSearch, Relevance
 from .ridge.layer_kernels import KernelChoice, LayerKernels, Term, nystrom_basis
 from .ridge.search import Search, WholeKernel, WholeKernelParams, landmark_count
 from .tasks import Classification
@@ -127,8 +128,10 @@ def fit_whole_kernel(
 def fit_bases(bases: Sequence[Tensor], setup: AnalysisSetup) -> tuple[list[CurvePoint], Relevance]:
     """Return the error curve and the relevant dimension, each at its best among the bases."""
     task = setup.validation.task
-    found = [_relevance(basis, setup) for basis in bases]
-    best = int(np.argmin([relevance.criterion for relevance in found]))
+    search, orthonormal = _dimension_search(setup, bases[0].device), list(map(_orthonormal, bases))
+    best = int(np.argmin([search.criterion(U) for U in orthonormal]))
+    U = orthonormal[best]
+    relevance = search.relevance(U, is_whole=U.shape[1] < bases[best].shape[1])
     # The criterion is one of least squares, and costs nothing beside a softmax at each width.
     chosen = (
         [best] if setup.is_automatic and isinstance(task, Classification) else range(len(bases))
@@ -136,20 +139,19 @@ def fit_bases(bases: Sequence[Tensor], setup: AnalysisSetup) -> tuple[list[Curve
     leading = [bases[index][:, : setup.dims[-1]] for index in chosen]
     model = task.linear_model(bool(setup.kpca.center), setup.C)
     curve = error_curve(leading, setup.dims, model, setup.curve_validation)
-    return [point._replace(basis=chosen[point.basis]) for point in curve], found[best]
+    return [point._replace(basis=chosen[point.basis]) for point in curve], relevance
 
 
-def _relevance(basis: Tensor, setup: AnalysisSetup) -> Relevance:
-    """Seek the dimension among unit columns, of which those past the numerical rank are zero."""
-    U = orthonormalize(basis[:, : int(basis.any(dim=0).sum())], basis.dtype)
-    return _among(U, U.shape[1] < basis.shape[1], setup)
+def _orthonormal(basis: Tensor) -> Tensor:
+    """Orthonormalise unit columns, leaving out the zero ones past the numerical rank."""
+    return orthonormalize(basis[:, : int(basis.any(dim=0).sum())], basis.dtype)
 
 
-def _among(U: Tensor, is_whole: bool, setup: AnalysisSetup) -> Relevance:
+def _dimension_search(setup: AnalysisSetup, device: torch.device) -> DimensionSearch:
     task, clusters = setup.validation.task, setup.validation.clusters
     copies = np.bincount(clusters)[clusters] if setup.has_copies else np.ones_like(clusters)
     options = {"centred": bool(setup.kpca.center), "balanced": setup.is_automatic}
-    return relevant_dimension(U, task, copies, setup.method, is_whole=is_whole, **options)
+    return DimensionSearch(task, to_tensor(copies, device), setup.method, **options)
 
 
 def _whole_relevance(
@@ -157,15 +159,17 @@ def _whole_relevance(
 ) -> Relevance:
     """Seek the dimension of the tuned kernel up to half the rows, or the landmarks' rank."""
     n, params, basis = len(term.rows), decomposition.params, whole.basis
+    search = _dimension_search(setup, term.layer.device)
     if basis is None:
         exact = Decomposition(
             term.rows, term.layer.device, replace(params, solver="exact", cache=False)
         )
         k = max(n // 2, 1)
-        return _relevance(exact.spectra([term.choice.sigma], k)[0].vectors[:, :k], setup)
+        U = _orthonormal(exact.spectra([term.choice.sigma], k)[0].vectors[:, :k])
+        return search.relevance(U, is_whole=U.shape[1] < k)
     if not params.center or np.ptp(setup.validation.task.weights) > 0:
         basis, _ = nystrom_basis([term], landmark_count(n), np.ones(n), params.seed, params.center)
-    return _among(basis.vectors, basis.vectors.shape[1] < basis.n_landmarks - 1, setup)
+    return search.relevance(basis.vectors, is_whole=basis.vectors.shape[1] < basis.n_landmarks - 1)
 
 
 def _centred_labels(setup: AnalysisSetup, device: torch.device) -> Tensor:

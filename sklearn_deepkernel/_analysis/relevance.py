@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._utils import memory
-from .._utils.arrays import to_numpy, to_tensor
+from .._utils.arrays import to_numpy
+from .._utils.products import inner
 from .tasks import Task
 
 # The 95% point of twice the log-likelihood ratio of a change point.
@@ -19,7 +20,6 @@ _CRITICAL_RATIO = -2 * math.log(1 - math.sqrt(0.95))
 class Relevance(NamedTuple):
     """Where the labels' signal ends among the leading components of one kernel."""
 
-    criterion: float
     dimension: int
     interval: tuple[int, int]
     reached: bool
@@ -31,56 +31,59 @@ class Relevance(NamedTuple):
     """The mean share of all the components past the dimension."""
 
 
-def relevant_dimension(
-    U: Tensor,
-    task: Task,
-    copies: np.ndarray,
-    method: str,
-    *,
-    centred: bool,
-    is_whole: bool,
-    balanced: bool,
-) -> Relevance:
-    """Try every d up to the number of orthonormal columns in U, or half the distinct rows.
+class DimensionSearch:
+    """Tries every d up to the number of orthonormal columns in U, or half the distinct rows.
 
-    `copies` has how often each row occurs. `is_whole` says that the kernel has no further
-    components. `balanced` keeps outliers and units from deciding the dimension.
+    `copies` has how often each row occurs. `balanced` keeps outliers and units from deciding.
     """
-    n, rank, labels = (
-        max(round(np.sum(1 / copies)), 2),
-        U.shape[1],
-        task.label_matrix().to(U.device),
-    )
-    mean = labels.mean(dim=0) * centred
-    if rank == 0:
-        constant = to_numpy(task.from_label_matrix(mean.expand_as(labels)))
-        return Relevance(math.inf, 0, (0, 0), True, constant, np.empty(0), 1 / n)
-    Y = task.balanced_label_matrix().to(U.device) if balanced else labels
-    Y = Y - Y.mean(dim=0) * centred
-    z = _coefficients(U, Y)
-    energies, total = z.square().sum(dim=1).cpu(), Y.square().sum().cpu()
-    last = min(rank, n // 2)
-    criteria = likelihoods = two_component_model(energies[:last], total, n)
-    if method == "loo":
-        criteria = leave_one_out_error(
-            U[:, :last], z[:last], Y, centred, to_tensor(copies, U.device)
+
+    def __init__(
+        self, task: Task, copies: Tensor, method: str, *, centred: bool, balanced: bool
+    ) -> None:
+        self._task, self._copies, self._method, self._centred = task, copies, method, centred
+        self._n = max(round(float(copies.double().reciprocal().sum())), 2)
+        Y = (task.balanced_label_matrix() if balanced else task.label_matrix()).to(copies.device)
+        self._Y = Y - Y.mean(dim=0) * centred
+        self._total = self._Y.square().sum().cpu()
+
+    def criterion(self, U: Tensor) -> float:
+        """Return the lowest criterion over d, which tells the best width."""
+        return float(self._criteria(U)[2].min()) if U.shape[1] else math.inf
+
+    def relevance(self, U: Tensor, *, is_whole: bool) -> Relevance:
+        """Find the relevant dimension. `is_whole` says that the kernel has no more components."""
+        task, n, rank = self._task, self._n, U.shape[1]
+        labels = task.label_matrix().to(U.device)
+        mean = labels.mean(dim=0) * self._centred
+        if rank == 0:
+            constant = to_numpy(task.from_label_matrix(mean.expand_as(labels)))
+            return Relevance(0, (0, 0), True, constant, np.empty(0), 1 / n)
+        z, likelihoods, criteria = self._criteria(U)
+        d, last = int(criteria.argmin()) + 1, len(criteria)
+        # The criterion is jagged, so a late minimum in a range that was cut may not be the last.
+        reached = d <= last / 2 or (is_whole and last == rank) or d < last == n // 2
+        denoised = _combination(U[:, :d], _coefficients(U[:, :d], labels - mean)) + mean
+        n_values = n * _independent_outputs(self._Y.to(U.device) - _combination(U[:, :d], z[:d]))
+        shares = z.square().sum(dim=1).cpu() / self._total
+        return Relevance(
+            d,
+            likelihood_interval(likelihoods, d, n_values),
+            reached,
+            to_numpy(task.from_label_matrix(denoised)),
+            to_numpy(shares),
+            float((1 - shares[:d].sum()).clamp(min=0) / (n - d)),
         )
-    d = int(criteria.argmin()) + 1
-    # The criterion is jagged, so a minimum late in a range that was cut short may not be the last.
-    reached = (
-        d <= last / 2 or (d < last if last == n // 2 else is_whole) or (is_whole and d == rank)
-    )
-    denoised = _combination(U[:, :d], _coefficients(U[:, :d], labels - mean)) + mean
-    n_values = n * _independent_outputs(Y - _combination(U[:, :d], z[:d]))
-    return Relevance(
-        float(criteria[d - 1]),
-        d,
-        likelihood_interval(likelihoods, d, n_values),
-        reached,
-        to_numpy(task.from_label_matrix(denoised)),
-        to_numpy(energies / total),
-        float((1 - energies[:d].sum() / total).clamp(min=0) / (n - d)),
-    )
+
+    def _criteria(self, U: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return z = UᵀY, and for each d the two-component model's criterion and the method's."""
+        Y = self._Y.to(U.device)
+        z = _coefficients(U, Y)
+        head = z[: self._n // 2]
+        likelihoods = two_component_model(head.square().sum(dim=1).cpu(), self._total, self._n)
+        if self._method == "tcm":
+            return z, likelihoods, likelihoods
+        errors = leave_one_out_error(U[:, : len(head)], head, Y, self._centred, self._copies)
+        return z, likelihoods, errors
 
 
 def two_component_model(energies: Tensor, total: Tensor, n: int) -> Tensor:
@@ -120,8 +123,8 @@ def likelihood_interval(criteria: Tensor, d: int, n_values: float) -> tuple[int,
 
 def _independent_outputs(residuals: Tensor) -> float:
     """Return how many independent outputs would scatter a component's z² as much as these."""
-    residuals = residuals / residuals.abs().max().clamp(min=1e-300)
-    covariance = residuals.T @ residuals
+    columns = (residuals / residuals.abs().max().clamp(min=1e-300)).float().T.contiguous()
+    covariance = inner(columns, columns).double()
     return float((covariance.trace() ** 2 / covariance.square().sum()).nan_to_num(1))
 
 
