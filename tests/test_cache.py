@@ -45,30 +45,39 @@ def test_unknown_objects_are_refused():
         fingerprint(object())
 
 
+def filled(value, n_bytes):
+    return torch.full((n_bytes,), value, dtype=torch.uint8)
+
+
+def first_of(key):
+    found = store.get(key)
+    return None if found is None else int(found[0])
+
+
 def test_the_least_recently_used_entry_makes_room(small_cache):
-    store.put("a", 1, 30_000)
-    store.put("b", 2, 30_000)
+    store.put("a", filled(1, 30_000))
+    store.put("b", filled(2, 30_000))
     store.get("a")
-    store.put("c", 3, 30_000)
-    store.put("too large", 4, 75_001)
-    assert [store.get(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
+    store.put("c", filled(3, 30_000))
+    store.put("too large", filled(4, 75_001))
+    assert [first_of(key) for key in ("a", "b", "c", "too large")] == [1, None, 3, None]
     store.clear_cache()
     assert [store.currsize for store in small_cache] == [0, 0]
 
 
 def test_large_entries_never_evict_small_ones(small_cache):
-    store.put("small", 1, 1500)
+    store.put("small", filled(1, 1500))
     for key in range(10):
-        store.put(key, key, 50_000)
-    assert store.get("small") == 1
-    store.put("small", 2, 50_000)
-    assert store.get("small") == 2
+        store.put(key, filled(key, 50_000))
+    assert first_of("small") == 1
+    store.put("small", filled(2, 50_000))
+    assert first_of("small") == 2
 
 
 def test_threads_keep_the_bound(small_cache):
     def use(number):
-        store.put(number % 20, number % 20, 25_000)
-        return store.get(number % 20) in (None, number % 20)
+        store.put(number % 20, filled(number % 20, 25_000))
+        return first_of(number % 20) in (None, number % 20)
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(use, range(2000)))

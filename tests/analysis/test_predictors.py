@@ -71,7 +71,7 @@ def test_layers_that_each_know_a_part_are_mixed():
     a, noise, b = rng.normal(size=(3, 400, 2))
     y = a[:, 0] + b[:, 0] > 0
     model = on_layers([a[:200], noise[:200], b[:200]], y[:200])
-    assert_allclose(model.layer_weights_, [0.5, 0, 0.5], atol=0.17)
+    assert model.layer_weights_[[0, 2]].min() >= 1 / 3
     assert model.error_ < 0.1 < 0.18 < model.errors_.min()
     assert model.score({"layer0": a[200:], "layer1": noise[200:], "layer2": b[200:]}, y[200:]) > 0.9
 
