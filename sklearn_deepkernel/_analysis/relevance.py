@@ -15,6 +15,7 @@ from .tasks import Task
 
 # The 95% point of twice the log-likelihood ratio of a change point.
 _CRITICAL_RATIO = -2 * math.log(1 - math.sqrt(0.95))
+_LOCAL_STEPS = 40
 
 
 class Relevance(NamedTuple):
@@ -115,10 +116,18 @@ def leave_one_out_error(
 def likelihood_interval(criteria: Tensor, d: int, n_values: float) -> tuple[int, int]:
     """Return the range of d that the two-component model cannot rule out at 95%, with this d.
 
-    Its criterion, times the number of independent values in Y, is -2 ln(likelihood).
+    Its criterion, times the number of independent values in Y, is -2 ln(likelihood). Real signal
+    fades rather than ends, and then that model is too sure. So a d also counts if the criterion
+    rises to it by no more than two standard deviations of a random walk with its own steps.
     """
-    plausible = (n_values * (criteria - criteria.min()) <= _CRITICAL_RATIO).nonzero() + 1
-    return min(int(plausible.min()), d), max(int(plausible.max()), d)
+    lowest, rises = int(criteria.argmin()), criteria - criteria.min()
+    plausible = n_values * rises <= _CRITICAL_RATIO
+    steps = criteria[lowest : lowest + _LOCAL_STEPS].diff()
+    if len(steps) > 2:
+        distances = (torch.arange(len(criteria)) - lowest).abs()
+        plausible |= rises <= 2 * steps.std() * distances.sqrt()
+    dimensions = plausible.nonzero() + 1
+    return min(int(dimensions.min()), d), max(int(dimensions.max()), d)
 
 
 def _independent_outputs(residuals: Tensor) -> float:

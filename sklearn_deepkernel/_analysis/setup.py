@@ -152,7 +152,9 @@ class ValidationSetup:
         clusters, held_out = (rows if copies is None else copies), "sentences"
         if groups is not None:
             clusters, held_out = groups[rows], "groups"
-        return self._joined(targets, clusters, held_out, self._users_folds(n, None, groups, rows))
+        # A sentence has no one class, so a stratifying splitter finds them all alike.
+        folds = self._users_folds(n, np.zeros(n), groups, rows)
+        return self._joined(targets, clusters, held_out, folds)
 
     def _users_folds(self, n: int, y: Any, groups: Any, rows: np.ndarray) -> list[Fold] | None:
         return restrict(users_folds(self.cv, n, y, groups), rows) if self._has_splitter else None

@@ -156,7 +156,10 @@ def held_out_answers(
     nestable = np.median(validation.clusters_of_own_class()) >= _FEWEST_TO_NEST
     if not (in_doubt and nestable and final.loss < baseline.loss * (1 - 1e-6)):
         rivals = [final, *(one for one in mixture.tried if one.loss >= final.loss)]
-        errors, losses = np.stack([[one.errors, one.losses] for one in rivals], axis=1)
+        errors, losses = (
+            np.array([one.errors for one in rivals]),
+            np.array([one.losses for one in rivals]),
+        )
         error = observations.error_of_choosing(errors, losses, params.seed)
         _, standard_error = validation.error_and_standard_error(final.errors)
         return HeldOutAnswers(mixture.outputs, validation, error, float(standard_error), in_doubt)
