@@ -15,7 +15,7 @@ from .fitted_weights import fitted_weights
 from .objectives import Objective
 from .ridge import affine
 
-_CACHED_BYTES = 2**22
+_CACHED_BYTES = 2**24
 
 
 class Level(NamedTuple):
@@ -92,4 +92,7 @@ def write_features(
         for level in levels[:-1]:
             features = _activated(activation, affine(features, *level))
         u = affine(features, *levels[-1])
-        out[part] = activation.features(u, buffer[: len(u)]).mul_(scale)
+        if out.device == rows.device:
+            torch.mul(activation.features(u, buffer[: len(u)]), scale, out=out[part])
+        else:
+            out[part] = activation.features(u, buffer[: len(u)]).mul_(scale)
