@@ -233,8 +233,11 @@ def s1(data, name):
 
 def transformer(data):
     for name in "cifar", "mnist":
-        ours, cost, (default,) = _runs(data, name, 10_000, Transformer, ["default"])
-        yield untimed(f"S1 {name}, a transformer", _compared(ours, default, cost, 6)[0] + ")")
+        ours, cost, (default,) = _runs(data, name, 1500, Transformer, ["default"])
+        yield untimed(
+            f"S1 {name}, 1,500 rows, a transformer",
+            _compared(ours, default, cost, EPOCHS[1500])[0] + ")",
+        )
 
 
 def new_head(data):
