@@ -6,12 +6,13 @@ from pathlib import Path
 import sklearn_deepkernel
 
 project = "sklearn-deepkernel"
-release = getattr(sklearn_deepkernel, "__version__", "")
+release = sklearn_deepkernel.__version__
 extensions = ["myst_parser", "numpydoc", "sphinx.ext.autodoc", "sphinx.ext.autosummary"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 
 default_role = "literal"
+smartquotes = False  # "auto" must stay as users type it.
 myst_heading_anchors = 4
 autodoc_typehints = "none"
 autosummary_generate = False
