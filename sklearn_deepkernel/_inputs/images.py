@@ -1,5 +1,7 @@
 """PIL images, arrays of pixels and image files, through a Hugging Face image processor."""
 
+import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,23 +10,37 @@ import numpy as np
 from torch import Tensor
 
 from .._utils.arrays import to_numpy
+from .._utils.memory import block_rows
 from .raw import Rows, local_path, naming_row, refuse_row
 from .tables import Table
 
 _CHANNELS = (1, 3, 4)
+# A processor checks its settings in each call, which takes as long as a small image does.
+_MOST_AT_ONCE = 16
 
 
 def processed_images(
     rows: Rows, positions: Sequence[int], processor: Any, n_channels: int
 ) -> Iterator[Table]:
-    """Yield each image by itself, so that none is padded to the size of another."""
-    for position in positions:
+    """Process only neighbours of one size together, so that none is padded to that of another."""
+
+    def read(position: int) -> tuple[int, np.ndarray]:
         with naming_row(position):
-            image = to_image(rows[position], "L" if n_channels == 1 else "RGB")
-            # Left to itself, a processor takes an image of height 3 to have its channels first.
-            pixels = np.atleast_3d(image)
-            inputs = processor([pixels], return_tensors="pt", input_data_format="channels_last")
-        yield Table({name: value for name, value in inputs.items() if isinstance(value, Tensor)})
+            return position, np.atleast_3d(
+                to_image(rows[position], "L" if n_channels == 1 else "RGB")
+            )
+
+    for shape, alike in itertools.groupby(map(read, positions), lambda row: row[1].shape):
+        size = min(_MOST_AT_ONCE, block_rows(8 * math.prod(shape)))
+        while group := dict(itertools.islice(alike, size)):
+            with naming_row(next(iter(group))):
+                # Left to itself, a processor takes an image of height 3 to have its channels first.
+                inputs = processor(
+                    list(group.values()), return_tensors="pt", input_data_format="channels_last"
+                )
+            yield Table(
+                {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+            )
 
 
 def is_image(row: Any) -> bool:
