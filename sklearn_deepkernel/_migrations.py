@@ -132,6 +132,7 @@ def _plan_from_format_1(plan: State, names: list[str], module: Any) -> State:
         "generators": ["torch", "numpy", "python"] if random else [],
         "random": names if random else [],
         "takes_one_row": False,
+        "sorts_rows": False,
         "varies": False,
         "row_size": 0,
         "calls": [],

@@ -20,14 +20,17 @@ def distance(a: Tensor, b: Tensor) -> float:
 class RowCheck:
     """Runs the two rows together, each beside itself, and in batches of three and of one.
 
+    `unlike` are two rows of different lengths, where X has any.
+
     Attributes
     ----------
     axes : where each layer has its rows.
     random : the layers that change with the seed.
+    sorts_rows : whether a layer has the rows in an order of the network's own, as by length.
     takes_one_row : false for a network that loses the rows' axis then, as ``squeeze()`` does.
     """
 
-    def __init__(self, probe: ShapeProbe, sites: dict[str, Site]) -> None:
+    def __init__(self, probe: ShapeProbe, sites: dict[str, Site], unlike: Batch) -> None:
         self._probe, self._sites = probe, sites
         two, three = self._values([0, 1]), self._values(THREE_ROWS)
         twice = [self._values([row, row]) for row in (0, 1)]
@@ -35,9 +38,12 @@ class RowCheck:
             raise ValueError(f"The network does not reach layer {missing[0]!r} on every batch.")
         reseeded = self._values([0, 1], seed=1) if probe.generators else two
         self.random = [name for name in sites if distance(reseeded[name], two[name]) > 1e-6]
-        self.axes = {name: self._row_axis(name, two[name], three[name]) for name in sites}
-        one, self.takes_one_row = self._values([0]), True
-        for name, axis in self.axes.items():
+        sorted_layers = self._sorted(unlike, two)
+        self.sorts_rows = bool(sorted_layers)
+        axes = {n: self._row_axis(n, two[n], three[n]) for n in sites if n not in sorted_layers}
+        self.axes = axes | sorted_layers
+        one, self.takes_one_row = self._values([0]), not self.sorts_rows
+        for name, axis in axes.items():
             noise = math.inf
             if name in one and one[name].ndim == two[name].ndim:
                 first = rows_first(twice[0][name], axis, 2)[:1]
@@ -52,8 +58,22 @@ class RowCheck:
                 if tolerance < distance(a, b) < math.inf:
                     raise _mixes_rows(name)
 
-    def _values(self, rows: list[int], seed: int = 0) -> dict[str, Tensor]:
-        batch: Batch = {name: tensor[rows] for name, tensor in self._probe.sample.items()}
+    def _sorted(self, pair: Batch, two: dict[str, Tensor]) -> dict[str, RowAxis]:
+        """Find the layers that give two different rows in one order, whichever came first."""
+        given = two if pair is self._probe.sample else self._values([0, 1], pair=pair)
+        swapped, found = self._values([1, 0], pair=pair), {}
+        for name in given.keys() & swapped.keys() - {*self.random}:
+            where = self._probe.row_axis(self._sites[name])
+            if where and not where.merged and distance(swapped[name], given[name]) <= 1e-5:
+                first, second = given[name].unbind(where.axis)
+                if distance(first, second) > self._probe.rounding:
+                    found[name] = where
+        return found
+
+    def _values(
+        self, rows: list[int], seed: int = 0, pair: Batch | None = None
+    ) -> dict[str, Tensor]:
+        batch = {name: tensor[rows] for name, tensor in (pair or self._probe.sample).items()}
         found = self._probe.values(batch, self._sites.values(), seed)
         return {name: found[site] for name, site in self._sites.items() if site in found}
 

@@ -76,6 +76,7 @@ def plan_without_network(survey: Survey, request: Request, whole: Table | None) 
         generators=[],
         random=[],
         takes_one_row=True,
+        sorts_rows=False,
         varies=False,
         row_bytes=8 * row_size(sample),
         row_size=row_size(sample),

@@ -18,10 +18,10 @@ from .names import resolve
 from .padding.confirming import find_paddings
 from .padding.lengths import LengthProbe
 from .padding.masks import unplaced_masks
-from .padding.positions import Padding, padded_length
+from .padding.positions import Padding, padded_length, real_positions
 from .pooling import Pooling, choose_pooling
 from .probe import ShapeProbe, without_words
-from .stages import natural_stages
+from .stages import is_steady, natural_stages
 from .tracing import INPUT, OUTPUT, Site
 
 # How far X is searched for signs of padding, and for rows of another shape.
@@ -59,6 +59,8 @@ class Plan(TypedDict):
     random: list[str]
     """The layers that change with those draws."""
     takes_one_row: bool
+    sorts_rows: bool
+    """Whether the network reorders a batch, so that each row must go through it alone."""
     varies: bool
     """Whether the rows of X differ in shape."""
     row_bytes: int
@@ -153,13 +155,15 @@ def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
     if request.pooling == "flatten":  # Cropped images would have no one width.
         lengths = [one for one in lengths if one.padding["kind"] != "image"]
     inner = {name: site for name, site in sites.items() if site != INPUT}
+    other = None if survey.other is None else probe.trace_of(survey.other)
     if request.layers == ["auto"]:
+        traces = [other, *(trace for one in lengths for trace in one.traces.values())]
+        inner = {name: site for name, site in inner.items() if is_steady(site, probe.trace, traces)}
         inner = {n: s for n, s in inner.items() if not any(one.is_filler(s) for one in lengths)}
-    check = RowCheck(probe, inner)
+    check = RowCheck(probe, inner, _unlike_rows(survey.rows, lengths) or probe.sample)
     if request.tokens and not lengths:
         lengths = [LengthProbe(probe, no_padding(survey.sample))]
     paddings = [one.padding for one in lengths]
-    other = None if survey.other is None else probe.trace_of(survey.other)
     unplaced = unplaced_masks(survey.rows, paddings)
     planned, dtypes = {}, [probe.trace.seen[site].dtype for site in inner.values()]
     if "input" in sites:
@@ -189,11 +193,19 @@ def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
         generators=probe.generators,
         random=check.random,
         takes_one_row=check.takes_one_row,
+        sorts_rows=check.sorts_rows,
         varies=survey.other is not None,
         row_bytes=probe.largest_row_bytes(),
         row_size=row_size(survey.sample),
         calls=calls,
     )
+
+
+def _unlike_rows(rows: Batch, lengths: list[LengthProbe]) -> Batch | None:
+    """Return the longest row and the shortest, if there is padding."""
+    counts = torch.as_tensor(sum(real_positions(rows, one.padding).sum(dim=1) for one in lengths))
+    ends = [int(counts.argmax()), int(counts.argmin())]
+    return {name: tensor[ends] for name, tensor in rows.items()} if ends[0] != ends[1] else None
 
 
 def axes_of_input(survey: Survey, entry: str, paddings: list[Padding]) -> Axes:

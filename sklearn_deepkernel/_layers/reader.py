@@ -137,7 +137,8 @@ class Reader:
     def _run_in_parts(self, batch: Batch) -> Iterator[tuple[Tensor, Block]]:
         n_rows, most = n_rows_of(batch), self.batch_size(_without_slots(batch))
         size = most if self._batch_size != "auto" else math.ceil(n_rows / math.ceil(n_rows / most))
-        for rows in memory.blocks(n_rows, n_rows if ITEMS in batch else size):
+        size = n_rows if ITEMS in batch else size
+        for rows in memory.blocks(n_rows, 1 if self.plan["sorts_rows"] else size):
             part = {name: tensor[rows] for name, tensor in batch.items()}
             slots = part[SLOTS][part[SLOTS] >= 0]
             self._advance(n_rows_of(part))

@@ -6,7 +6,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from .._inputs.signatures import features_of
 from .names import name_sites
 from .probe import ShapeProbe
-from .tracing import INPUT, OUTPUT, Site
+from .tracing import INPUT, OUTPUT, Site, Trace
 
 # These may copy their input, but never change it.
 _RESHAPES = (nn.Flatten, nn.Unflatten)
@@ -34,6 +34,12 @@ def natural_stages(probe: ShapeProbe) -> dict[str, Site]:
         elif not isinstance(probe.modules[site.module], _RESHAPES):
             origins.remove(seen[site].origin)  # It may still be what enters the first block.
     return {name: site for name, site in name_sites(probe.trace).items() if site in chosen}
+
+
+def is_steady(site: Site, trace: Trace, others: list[Trace | None]) -> bool:
+    """Tell a stage from a step of a loop over the tokens, which other lengths call more or less."""
+    passes = [trace, *(other for other in others if other and not other.error)]
+    return len({sum(call.module == site.module for call in one.calls) for one in passes}) == 1
 
 
 def _repeats_its_input(probe: ShapeProbe, site: Site) -> bool:

@@ -387,3 +387,52 @@ def test_a_row_that_is_too_short_for_the_network_is_named(row):
     rows = [torch.randn(2, 2 if index == row else 4 + index) for index in range(6)]
     with pytest.raises(ValueError, match=f"starts at row {row},"):
         read(nn.Conv1d(2, 4, 3), rows)
+
+
+def test_lengths_count_from_the_end_where_the_filler_comes_first():
+    network, (rows, _) = Told(), texts()
+    X = {"ids": pad_sequence(rows, True, 0, "left"), "lengths": torch.tensor(LENGTHS)}
+    assert_close(read(network, X), means(network, rows))
+
+
+def test_left_padding_stays_where_an_input_points_at_tokens():
+    class Picks(Recurrent):
+        def forward(self, ids, attention_mask, entity):
+            return self.words(ids)[torch.arange(len(ids)), entity]
+
+    network, ids = Picks(), pad_sequence(texts([20, 18, 17, 19])[0], True, 0, "left")
+    X = {"ids": ids, "attention_mask": ids > 0, "entity": torch.tensor([1, 3, 4, 2])}
+    assert_close(read(network, X), network(**X))
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, LENGTHS[::-1], [5, 2, 7, 5]])
+@pytest.mark.parametrize("told", [False, True])
+def test_rows_that_the_network_sorts_by_length_keep_their_places(lengths, told):
+    class Sorts(Recurrent):
+        def forward(self, ids, lengths=None):
+            lengths, order = (ids > 0).sum(dim=1).sort(descending=True)
+            packed = pack_padded_sequence(self.words(ids[order]), lengths, batch_first=True)
+            return self.gru(packed)[1][0, order.argsort()]
+
+    network, (rows, ids) = Sorts(padding_idx=0), texts(lengths)
+    found = read_all(network, {"ids": ids, "lengths": torch.tensor(lengths)} if told else ids)
+    assert_close(found["words"], means(network.words, rows))
+    assert_close(found["gru"], means(super(Sorts, network).forward, rows))
+    assert_close(found["output"], network(ids))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_steps_of_a_loop_over_tokens_are_no_default_layers(padded):
+    class Loops(Network):
+        def forward(self, x, lengths=None):
+            state = None
+            for token in x.unbind(dim=1):
+                state = self.cell(token, state)
+            return self.fc(state)
+
+    network = Loops(cell=nn.GRUCell(2, 3), fc=nn.Linear(3, 2))
+    rows = [torch.randn(length, 2) for length in LENGTHS]
+    X = {"x": pad_sequence(rows, True), "lengths": torch.tensor(LENGTHS)} if padded else rows
+    found = read_all(network, X)
+    assert list(found) == ["fc"]
+    assert_close(found["fc"], torch.cat([network(row[None]) for row in rows]))

@@ -38,7 +38,8 @@ def find_paddings(probe: ShapeProbe, rows: Batch, *, always_strip: bool) -> list
         lengths = next((t for t in itertools.chain([first], trials) if t.takes_any_length), first)
         padding = lengths.padding
         if candidate.is_sure or _is_ignored(probe, rows, padding):
-            if lengths.takes_any_length and (always_strip or _is_told(probe, padding)):
+            told = always_strip or _is_told(probe, padding)
+            if told and lengths.takes_any_length and not _has_positions(rows, padding):
                 padding["strip"] = "all"
             found.append(lengths)
     sides = [LengthProbe(probe, side) for side in image_masks(rows) if _is_told(probe, side)]
@@ -55,6 +56,17 @@ def _is_told(probe: ShapeProbe, padding: Padding) -> bool:
     whole = with_length(probe.sample, padding, length)
     one, other = (probe.last_value(batch) for batch in (whole, _half_padded(whole, padding)))
     return one is None or other is None or not torch.equal(one, other)
+
+
+def _has_positions(rows: Batch, padding: Padding) -> bool:
+    """Tell whether an input points at real tokens, which stripping the left would shift."""
+    real = real_positions(rows, padding)
+    others = (rows[name] for name in rows.keys() - {padding["name"], *padding["inputs"]})
+    indices = (one.cpu().reshape(len(real), -1) for one in others if one.dtype == torch.int64)
+    return not real[:, 0].all() and any(
+        ((index >= 0) & (index < real.shape[1])).all() and real.gather(1, index).all()
+        for index in indices
+    )
 
 
 def _half_padded(batch: Batch, padding: Padding) -> Batch:
@@ -100,7 +112,8 @@ def _padding_ids(probe: ShapeProbe, rows: Batch, owned: set[str]) -> Iterator[Pa
     for site, value in probe.values(probe.sample, sites).items():
         entering = rows_first(value, probe.row_axis(site), 2).cpu().long()
         for name in names if entering.ndim > 1 else ():
-            if torch.equal(entering[:, : ids[name].shape[1]], ids[name]):
+            start = entering[:, : ids[name].shape[1]]
+            if torch.equal(start, ids[name]) or torch.equal(start.flip(0), ids[name]):  # Or sorted.
                 inputs = {name: 1} | {n: 1 for n in names if ids[n].shape == ids[name].shape}
                 padding = Padding(name=name, kind="ids", value=0, inputs=inputs, strip="none")
                 if (pad := tables[site]) is None and (pad := _filler(probe, rows, padding)) is None:

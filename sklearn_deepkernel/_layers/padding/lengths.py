@@ -33,7 +33,7 @@ class LengthProbe:
     def __init__(self, probe: ShapeProbe, padding: Padding) -> None:
         self._probe, self.padding = probe, padding
         self._full = padded_length(probe.sample, padding)
-        self._traces: dict[int, Trace] = {}
+        self.traces: dict[int, Trace] = {}
         self._changes = functools.cache(self._find_changes)
         half, nearly = (2 * (n // 2) for n in (self._full // 2 + 1, self._full - 1))
         for even in dict.fromkeys((max(half, _SHORTEST_TRIAL), nearly)):
@@ -45,19 +45,19 @@ class LengthProbe:
         trace = self._probe.trace_of(with_length(self._probe.sample, self.padding, length))
         own = self._probe.trace  # A network that fails on X itself need only get as far.
         if trace.error is None or (own.error and trace.seen.keys() >= own.seen.keys()):
-            self._traces[length] = trace
-        return length in self._traces
+            self.traces[length] = trace
+        return length in self.traces
 
     @property
     def takes_any_length(self) -> bool:
         """Whether rows can be run without their padding."""
-        return len(self._traces) == 2
+        return len(self.traces) == 2
 
     def is_filler(self, site: Site) -> bool:
         """Tell a layer that shrinks or vanishes as rows grow: the network's own padding."""
-        if any(site not in trace.seen for trace in self._traces.values()):
+        if any(site not in trace.seen for trace in self.traces.values()):
             return True
-        sizes = [math.prod(trace.seen[site].shape) for trace in self._traces.values()]
+        sizes = [math.prod(trace.seen[site].shape) for trace in self.traces.values()]
         return len(sizes) == 2 and sizes[0] < sizes[1]
 
     def course(self, site: Site, channels: int | None) -> Course:
@@ -65,7 +65,7 @@ class LengthProbe:
         full = self._probe.row_shape(site)
         shapes = {
             length: self._probe.row_shape(site, trace)
-            for length, trace in self._traces.items()
+            for length, trace in self.traces.items()
             if site in trace.seen and len(trace.seen[site].shape) == self._ndim(site)
         }
         others = [a for a in range(len(full)) if a != channels and len(full) > 1 and full[a] > 1]
@@ -126,7 +126,7 @@ class LengthProbe:
 
     def _find_changes(self, length: int, size: int, start: int) -> list[Tensor]:
         """Alter the input from `start` on. See where that shows on the first axes of this size."""
-        probe, trace = self._probe, self._traces.get(length, self._probe.trace)
+        probe, trace = self._probe, self.traces.get(length, self._probe.trace)
         sites = [
             site
             for site, seen in trace.seen.items()

@@ -128,7 +128,10 @@ def _readings(rows: Batch) -> Iterator[Padding]:
         values: list[int] = []
         if tensor[0].numel() == 1 and not is_named_mask(name):
             if tensor.dtype != torch.bool and (tensor >= 1).all() and (tensor % 1 == 0).all():
-                yield Padding(name=name, kind="lengths", value=0, inputs={}, strip="none")
+                for from_end in (0, 1):
+                    yield Padding(
+                        name=name, kind="lengths", value=from_end, inputs={}, strip="none"
+                    )
         elif _only_axis(tensor) and (known := _convention(name)) is not None:
             values = [known]
         elif _only_axis(tensor) and ((tensor == 0) | (tensor == 1)).all():
@@ -160,6 +163,8 @@ def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str
         mask["kind"] == "mask",
         size == extent,
     )
+    if mask["kind"] == "lengths" and mask["value"] and not claim.by_values:
+        return None
     # Rows without padding show no filler, so the network is asked about what fits them exactly.
     fits = size > 2 and real.all() and (mask["kind"] == "lengths" or rows[own].dtype == torch.bool)
     return claim if claim.by_values or fits or names_padding(own) else None

@@ -15,7 +15,7 @@ class Padding(TypedDict):
     kind: str
     """What that entry is: a "mask", one side of an "image" mask, "lengths", "ids", or "none"."""
     value: int
-    """A mask's value at real positions, or the id of padding."""
+    """A mask's value at real positions, the id of padding, or 1 if lengths count from the end."""
     inputs: dict[str, int]
     """The entries that run along it, with their axes. The first is the main one. Axis 0
     is for an entry that counts the real positions."""
@@ -40,7 +40,8 @@ def real_positions(batch: Batch, padding: Padding) -> Tensor:
     length = padded_length(batch, padding)
     if kind == "none":
         return torch.ones((len(entry), length), dtype=torch.bool)
-    return torch.arange(length) < entry.reshape(-1, 1)
+    real = torch.arange(length) < entry.reshape(-1, 1)
+    return real.flip(1) if padding["value"] else real
 
 
 def check_padding(batch: Batch, padding: Padding) -> None:
