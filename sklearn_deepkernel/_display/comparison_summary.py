@@ -24,10 +24,13 @@ def summarise_comparison(comparison: Any) -> SummaryTable:
         "parameters": list(map(fitted.count_text, shown["n_parameters"])),
         "ms a row": [f"{float(f'{ms:.2g}'):g}" for ms in shown["ms_per_row"]],
     }
+    unit = " are in points, and" if comparison.task_ == "classification" else ""
     notes = [
         *_verdict(comparison, TIED in marks),
         *(f"No results for {name}. {reason}" for name, reason in comparison.failures_.items()),
         fitted.rows_note(comparison, comparison.losses_.shape[1]),
+        f"Differences from the best{unit} have a paired 95% interval. Parameters and milliseconds "
+        "are those needed to reach the layer.",
         fitted.UNSEEN_ROWS,
     ]
     return tabulate(marks, columns, notes, n_names=2)

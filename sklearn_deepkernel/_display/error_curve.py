@@ -127,6 +127,7 @@ class ErrorCurveDisplay:
         ErrorCurveDisplay
         """
         rows = fitted.layer_rows(analysis, layers)
+        whole = getattr(analysis, "whole_kernel_", False)  # Stored curves need not say.
         return cls(
             layers=[analysis.layers_[row] for row in rows],
             dims=analysis.dims_,
@@ -137,8 +138,8 @@ class ErrorCurveDisplay:
             relevant_dimensions=analysis.relevant_dimensions_[rows],
             dimension_reached=analysis.dimension_reached_[rows],
             best_layer=analysis.best_layer_,
-            whole_errors=analysis.errors_[rows] if analysis.whole_kernel_ else None,
-            whole_errors_se=analysis.errors_se_[rows] if analysis.whole_kernel_ else None,
+            whole_errors=analysis.errors_[rows] if whole else None,
+            whole_errors_se=analysis.errors_se_[rows] if whole else None,
             error_name=fitted.error_name(analysis),
         ).plot(ax, **options)
 

@@ -122,8 +122,7 @@ class LayerProfileDisplay:
         if len(error_names) > 1:
             raise ValueError(f"These analyses measure different things: {error_names}.")
         check_count("n_components", n_components, also=["auto"])
-        kinds = {() if one.whole_kernel_ else tuple(one.dims_) for one in analyses}
-        if n_components == "auto" and len(kinds) == 1:
+        if n_components == "auto" and _measure_alike(analyses):
             figures = _as_summarised(analyses)
         else:
             figures = _at_dimension(analyses, _shared_dimension(analyses, n_components))
@@ -212,6 +211,11 @@ def _named_analyses(given: Any) -> tuple[list[str], list[Any]]:
     for analysis in given.values():
         fitted.check_fitted(analysis)
     return [str(name) for name in given], list(given.values())
+
+
+def _measure_alike(analyses: list[Any]) -> bool:
+    """Tell whether all have the whole kernel's error, or all the lowest of the same d."""
+    return len({() if one.whole_kernel_ else tuple(one.dims_) for one in analyses}) == 1
 
 
 def _as_summarised(analyses: list[Any]) -> dict[str, Any]:

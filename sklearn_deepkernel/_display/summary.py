@@ -94,9 +94,10 @@ def _method(analysis: Any) -> list[str]:
             f"{fitted.counted(analysis.dims_[-1], 'kernel principal component')}. With all of "
             "them, as by default, a layer may do much better."
         )
+    interval = " (and its 95% interval)" * hasattr(analysis, "relevant_dimension_intervals_")
     notes.append(
-        "The relevant dimension counts the kernel principal components that carry the labels; "
-        "fewer is simpler. It grows with the rows, so compare it only on the same rows."
+        f"The relevant dimension{interval} counts the kernel principal components that carry the "
+        "labels; fewer is simpler. It grows with the rows, so compare it only on the same rows."
     )
     if not analysis.dimension_reached_.all():
         remedy = "" if analysis.whole_kernel_ else "; raise n_components to find it"

@@ -35,7 +35,7 @@ def _no_trace_left():
 def images(tmp_path):
     path = tmp_path / "images.npz"
     train, test = ((255 * part.clip(0, 1)).astype(np.uint8) for part in (X, X_test))
-    np.savez(path, X_train=train, y_train=y, X_test=test[:40], y_test=y_test[:40])
+    np.savez(path, X_train=train[:60], y_train=y[:60], X_test=test[:40], y_test=y_test[:40])
     return str(path)
 
 
