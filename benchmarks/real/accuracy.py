@@ -27,7 +27,9 @@ class Analysed(NamedTuple):
 def _fitted(estimator, rows, layers=None):
     # Naming the layers leaves out "input", which would be all of them side by side.
     layers = {name: rows.layers[name] for name in layers or rows.layers}
-    return estimator(layers=list(layers)).fit(layers, rows.y, groups=rows.groups)
+    # A few hundred rows can lack so many classes that their numbers might be quantities.
+    task = {"task": "classification"} if estimator is dk.KernelRelevantDimension else {}
+    return estimator(layers=list(layers), **task).fit(layers, rows.y, groups=rows.groups)
 
 
 @cache
