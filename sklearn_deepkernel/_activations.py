@@ -27,7 +27,7 @@ class LayerActivations(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Networ
 
     Parameters
     ----------
-    network : nn.Module, skorch net, Pipeline ending in one, or None, default=None
+    network : name, nn.Module, skorch net, Pipeline ending in one, or None, default=None
         As in :class:`LayerKernelPCA`.
     layer : str or int, default="output"
         "input", "output", a name from :func:`list_layers`, or the index of a direct child.
@@ -130,7 +130,7 @@ def read_layers(
 
     Parameters
     ----------
-    network : nn.Module, fitted skorch net, Pipeline ending in one, or None
+    network : name, nn.Module, fitted skorch net, Pipeline ending in one, or None
         A fixed network, as for :class:`LayerKernelPCA`. It is not changed.
     X : array-like, dict of array-likes, Dataset or DataLoader
         Its input.
@@ -167,7 +167,7 @@ def list_layers(network: Any, X: Any) -> dict[str, tuple[int, ...]]:
 
     Parameters
     ----------
-    network : torch.nn.Module, fitted skorch net, Pipeline, FrozenEstimator or None
+    network : name, nn.Module, fitted skorch net, Pipeline, FrozenEstimator or None
         The network, in any form that the estimators take as a fixed one. It is not changed.
     X : array-like, dict of array-likes, Dataset or DataLoader
         Its input. Only two rows are run through the network.

@@ -12,8 +12,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import data
 
+from .conversion import LABEL_KEYS, is_object, split_labels
 from .signatures import Signature
-from .tables import ITEMS, LABEL_KEYS, is_object, is_positional, split_labels
+from .tables import ITEMS, is_positional
 
 
 def collates_objects(X: Any) -> bool:

@@ -12,11 +12,13 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import data
 
-from .audio import extracted_audio, longer_clip
+from .audio import check_not_rates, extracted_audio, longer_clip
 from .chunks import Prepared
+from .conversion import is_dict
 from .images import processed_images
 from .raw import as_rows, raw_fingerprints
-from .tables import Table, is_dict
+from .sources import Source, Stream
+from .tables import Table
 from .text import check_texts, embedder_inputs, form_of, token_limit, tokenized
 
 _KINDS = {
@@ -51,15 +53,31 @@ def is_raw(X: Any, *, text: bool) -> bool:
     return not (text and is_sequence and isinstance(first[0], int | np.integer | Tensor))
 
 
-def holds_items(X: Any, kind: str) -> bool:
-    """Tell a Dataset, a DataLoader, or a fold of a Dataset: a list of (raw row, number) pairs."""
-    if isinstance(X, data.Dataset | data.DataLoader):
-        return True
+def open_raw(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> Source | None:
+    """Wrap X for its processor, or return None if it has been through that already."""
+    kind = kind_of(processor)
+
+    def process(rows: Any) -> Prepared | None:
+        raw = is_raw(rows, text=kind not in ("images", "audio"))
+        return _processed(rows, processor, module, roles) if raw else None
+
+    def process_items(rows: Any) -> Prepared | None:
+        # Tensors of floats come from an image dataset's own transform, which has scaled them.
+        ready = kind == "images" and not is_dict(rows) and isinstance(rows[0], Tensor)
+        return None if ready and rows[0].is_floating_point() else process(rows)
+
+    # scikit-learn makes a list of (row, label) pairs of a Dataset's fold.
     pairs = isinstance(X, list) and X and type(X[0]) is tuple and len(X[0]) == 2
-    return bool(pairs and kind != "audio" and isinstance(X[0][1], Number | Tensor))
+    is_fold = pairs and kind != "audio" and isinstance(X[0][1], Number | Tensor)
+    if not (is_fold or isinstance(X, data.Dataset | data.DataLoader)):
+        return process(X)
+    stream = Stream(X, module, process_items)
+    if kind == "audio":
+        check_not_rates(next(stream.peek()).labels)
+    return stream
 
 
-def processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> Prepared:
+def _processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> Prepared:
     """Wrap raw rows. The form of text is noted in `roles`, or taken from there if it is known."""
     if is_dict(X):
         clips = as_rows(X.get("array", X.get("raw")))

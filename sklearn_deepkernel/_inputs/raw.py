@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._cache import row_fingerprints
 from .._utils.arrays import to_numpy
-from .tables import NO_ROWS, is_dict
+from .conversion import is_dict
+from .tables import NO_ROWS
 
 Rows = Sequence[Any] | np.ndarray
 

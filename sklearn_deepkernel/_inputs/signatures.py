@@ -30,6 +30,11 @@ def is_named_lengths(name: str) -> bool:
     return bool(LENGTHS & set(name.split("_"))) or name.endswith(("_len", "_length"))
 
 
+def names_padding(name: str) -> bool:
+    """Tell an entry that is named like a mask or like lengths."""
+    return is_named_mask(name) or is_named_lengths(name)
+
+
 def is_feature(name: str) -> bool:
     """Tell an input that describes the sample from a mask or a tokenizer's bookkeeping."""
     return not ("mask" in name.split("_") or name in TOKENIZER_EXTRAS or name.startswith(RESERVED))
@@ -77,5 +82,5 @@ def by_parameter(inputs: dict[str, Any], module: nn.Module | None) -> dict[str, 
     names, required, _ = Signature.of(module)
     if len(names) < len(inputs) or not set(required) <= set(names):
         return inputs
-    apart = len(required) != 1 or is_named_mask(names[1]) or is_named_lengths(names[1])
+    apart = len(required) != 1 or names_padding(names[1])
     return dict(zip(names, inputs.values(), strict=False)) if apart else inputs

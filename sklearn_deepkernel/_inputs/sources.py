@@ -15,15 +15,7 @@ from torch.utils import data
 
 from .._utils.randomness import Draws, OwnRandomness
 from .chunks import Chunked, Prepared
-from .objects import collates_objects, feed_objects, positions_of
-from .raw import RowError
-from .signatures import Signature, by_parameter
-from .tables import (
-    NO_ROWS,
-    Batch,
-    Labels,
-    Table,
-    by_position,
+from .conversion import (
     collate,
     is_dict,
     is_object,
@@ -35,6 +27,10 @@ from .tables import (
     to_labels,
     to_table,
 )
+from .objects import collates_objects, feed_objects, positions_of
+from .raw import RowError
+from .signatures import Signature, by_parameter
+from .tables import NO_ROWS, Batch, Labels, Table, by_position
 
 # Items that are fetched from a Dataset before the size of a batch is known.
 _FIRST_ITEMS = 2
@@ -153,7 +149,7 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
         named = by_parameter(X.columns, module)
         return X if named is X.columns else Table(named, X.labels, X.aside)
     if type(X) is data.TensorDataset:
-        return to_table(*split_labels(X.tensors))
+        return _at_hand(*split_labels(X.tensors), module)
     if isinstance(X, list) and _holds_items(X):
         return _at_hand(*collate(X), module)
     if isinstance(X, data.Dataset | data.DataLoader) or _holds_items(X):

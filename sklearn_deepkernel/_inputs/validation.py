@@ -7,8 +7,9 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from .._utils.arrays import to_numpy
+from .conversion import as_list, is_ragged, to_table
 from .sources import is_array_like
-from .tables import PLAIN, Table, as_list, is_ragged, to_table
+from .tables import PLAIN, Table
 
 
 class Validated(Table):

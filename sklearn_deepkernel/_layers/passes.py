@@ -12,8 +12,8 @@ from .._utils import memory
 from .._utils.progress import progress
 from .padding.grouping import n_rows_of
 from .plans import Layer, row_size
-from .reader import Reader, check_finite, check_width
-from .storage import Block, collect, stack_rows
+from .reader import Reader
+from .storage import Block, check_finite, check_width, collect, stack_rows
 from .tokens import Tokens
 
 # With fewer rows than this, making the key costs about as much as the forward pass.

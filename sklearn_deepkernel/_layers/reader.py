@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from .._inputs.tables import ITEMS, WORDS, Batch
-from .._models.feeding import Feeder, all_finite
+from .._models.feeding import Feeder
 from .._utils import memory
 from .._utils.randomness import OwnRandomness
 from .padding.grouping import ROWS, SLOTS, by_length, n_rows_of
-from .padding.positions import check_padding, margins, real_positions
+from .padding.positions import at_resolution, at_stride, check_padding, real_positions
 from .plans import Layer, Plan, input_tensor, row_size
 from .pooling import pool
 from .probe import failure, rows_first, without_words
-from .storage import Block, stack_rows
+from .storage import Block, check_width, stack_rows
 from .tracing import INPUT, Site, Value, capture
 
 # Larger batches are no faster.
@@ -189,7 +189,7 @@ class Reader:
             )
         if self.plan["tokens"]:
             assert layer["follows"] is not None
-            marks = _at_resolution(batch[SLOTS] >= 0, shape[axis], layer["follows"][1])
+            marks = at_resolution(batch[SLOTS] >= 0, shape[axis], layer["follows"][1])
             return tensor.movedim(axis + 1, 1)[marks.to(tensor.device)]
         if value.lengths is not None:
             real: Tensor | None = torch.arange(shape[0]) < value.lengths.cpu()[:, None]
@@ -205,24 +205,17 @@ class Reader:
         names = [name for name, value in layer["unplaced"].items() if (batch[name] != value).any()]
         hidden = (paddings[index] for index in layer["hides"])
         names += [padding["name"] for padding in hidden if not real_positions(batch, padding).all()]
-        if not names and layer["follows"] is None:
-            return None
-        if not names and layer["follows"] is not None:
+        if not names:
+            if layer["follows"] is None:
+                return None
             index, align, stride = layer["follows"]
             real = real_positions(batch, paddings[index])
             if real.all() and (align == "end" or size == real.shape[1]):
                 return None
             if align == "start":
-                return _at_resolution(real, size, align)
-            (before, after), positions = margins(real), torch.arange(size)
-            if size <= real.shape[1] or not before.any():  # Else a prefix stands ahead of padding.
-                lost = real.shape[1] // stride - size  # To a kernel; a prefix is a gain.
-                last = (real.shape[1] - 1 - after) // stride - (
-                    lost if stride == 1 else max(0, lost)
-                )
-                last = last.clamp(0, size - 1)
-                first = ((before + stride - 1) // stride).minimum(last)
-                return (positions >= first[:, None]) & (positions <= last[:, None])
+                return at_resolution(real, size, align)
+            if size <= real.shape[1] or real[:, 0].all():  # Else a prefix stands ahead of padding.
+                return at_stride(real, size, stride)
             names = [paddings[index]["name"]]
         raise ValueError(
             f"X{f'[{names[0]!r}]' * bool(names[0])} marks padding that cannot be placed among the "
@@ -240,14 +233,6 @@ def _without_slots(batch: Batch) -> Batch:
     return {name: tensor for name, tensor in batch.items() if name not in (SLOTS, ROWS)}
 
 
-def _at_resolution(marks: Tensor, size: int, align: str) -> Tensor:
-    """Fit marks on the input's tokens to a layer that has each of those, and maybe more."""
-    if marks[:, size:].any():
-        raise ValueError(f"It has {size} positions, for rows of {marks.shape[1]} tokens.")
-    extra = size - marks.shape[1]
-    return nn.functional.pad(marks, (0, extra) if align == "start" else (extra, 0))
-
-
 def _with_length(tokens: Tensor, real: Tensor | None, length: int) -> Tensor:
     """Add or drop trailing padding, so that flattened rows have the width that they had in fit."""
     longest = tokens.shape[1] if real is None else int(real.sum(dim=1).max())
@@ -259,20 +244,3 @@ def _with_length(tokens: Tensor, real: Tensor | None, length: int) -> Tensor:
     missing = max(0, length - tokens.shape[1])
     zeros = tokens.new_zeros((len(tokens), missing, *tokens.shape[2:]))
     return torch.cat([tokens[:, :length], zeros], dim=1)
-
-
-def check_width(layer: str, width: int, expected: int) -> None:
-    """Refuse rows of another width than earlier ones."""
-    if width != expected:
-        raise ValueError(
-            f"Layer {layer!r} has {width} features on these rows, but had {expected} on earlier "
-            "ones. Its pooling must give one width for all rows."
-        )
-
-
-def check_finite(activations: Block) -> None:
-    """Refuse activations with NaN or infinity, naming the first layer that has any."""
-    for name, rows in activations.items():
-        if not all_finite(rows):
-            cause = "X is too large" if name == "input" else "The network diverged, or overflows"
-            raise ValueError(f"Layer {name!r} contains NaN or infinity. {cause} for its dtype.")

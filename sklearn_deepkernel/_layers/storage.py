@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._models.feeding import all_finite
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 
@@ -92,3 +93,20 @@ def _require_disk(n_bytes: int) -> None:
 def stack_rows(parts: list[Tensor]) -> Tensor:
     """Concatenate blocks of rows, without copying a single one."""
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def check_width(layer: str, width: int, expected: int) -> None:
+    """Refuse rows of another width than earlier ones."""
+    if width != expected:
+        raise ValueError(
+            f"Layer {layer!r} has {width} features on these rows, but had {expected} on earlier "
+            "ones. Its pooling must give one width for all rows."
+        )
+
+
+def check_finite(activations: Block) -> None:
+    """Refuse activations with NaN or infinity, naming the first layer that has any."""
+    for name, rows in activations.items():
+        if not all_finite(rows):
+            cause = "X is too large" if name == "input" else "The network diverged, or overflows"
+            raise ValueError(f"Layer {name!r} contains NaN or infinity. {cause} for its dtype.")

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._inputs.conversion import as_list, is_ragged
 from .._inputs.sources import Source
-from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, as_list, is_ragged
+from .._inputs.tables import N_WORDS, WORDS, Batch, Labels
 from .._utils.arrays import to_numpy
 from .padding.grouping import n_rows_of
 from .plans import Plan

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._inputs.conversion import is_ragged
 from .._inputs.signatures import Signature
 from .._inputs.sources import Source
-from .._inputs.tables import BLANK, PLAIN, Batch, Table, is_ragged
+from .._inputs.tables import BLANK, PLAIN, Batch, Table
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 from .._utils.randomness import Draws

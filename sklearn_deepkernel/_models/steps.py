@@ -7,22 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 from skorch import NeuralNet
-from torch import Tensor, nn
+from torch import nn
 
-from .._inputs.audio import check_not_rates
 from .._inputs.chunks import Prepared, shapes
-from .._inputs.processors import holds_items, is_raw, kind_of, processed
+from .._inputs.processors import kind_of, open_raw
 from .._inputs.raw import as_rows
 from .._inputs.sources import (
     Source,
-    Stream,
     check_fixed_order,
     count_rows,
     is_array_like,
     open_source,
     take_rows,
 )
-from .._inputs.tables import Batch, Table, is_dict
+from .._inputs.tables import Batch, Table
 from .._inputs.text import check_pairs
 from .._utils import memory
 from .nets import fed_rows
@@ -32,7 +30,6 @@ from .unwrapping import preprocess
 # What a row such as a file's path takes while it is prepared cannot be known.
 _MOST_RAW_ROWS = 256
 _COMPANY = 62
-_OF_NUMBERS = ("images", "audio")
 
 
 def first_source(
@@ -64,32 +61,15 @@ def _open(
         steps = steps[:-1]
     else:
         last = module  # A SentenceTransformer prepares its own rows.
-    kind = kind_of(last)
-
-    def process_items(rows: Any) -> Source | None:
-        assert module is not None
-        # An image dataset's own transform makes tensors of floats, and has resized and scaled them.
-        ready = (
-            kind == "images"
-            and not is_dict(rows)
-            and isinstance(rows[0], Tensor)
-            and rows[0].is_floating_point()
-        )
-        raw = not ready and is_raw(rows, text=kind not in _OF_NUMBERS)
-        return processed(rows, last, module, roles) if raw else None
 
     def open_last(X: Any) -> Source:
         if module is not None and isinstance(last, NeuralNet):
             X = fed_rows(last, module, X, any_order=any_order)
-        elif kind and holds_items(X, kind):
+        elif module is not None and kind_of(last):
             if not any_order:
                 check_fixed_order(X)
-            stream = Stream(X, module, process_items)
-            if kind == "audio":
-                check_not_rates(next(stream.peek()).labels)
-            return stream
-        elif module is not None and kind and is_raw(X, text=kind not in _OF_NUMBERS):
-            return processed(X, last, module, roles)
+            if raw := open_raw(X, last, module, roles):
+                return raw
         return open_source(X, module, any_order=any_order)
 
     return _in_chunks(X, lambda rows: open_last(preprocess(steps, rows))) if steps else open_last(X)

@@ -17,8 +17,9 @@ from skorch.dataset import ValidSplit
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from .._inputs.conversion import split_labels
 from .._inputs.sources import gather, is_array_like, is_tuple_of_inputs, open_source, take_rows
-from .._inputs.tables import PLAIN, Batch, Table, is_positional, split_labels
+from .._inputs.tables import PLAIN, Batch, Table, is_positional
 from .._utils.arrays import to_numpy
 from .._utils.memory import CPU
 from .._utils.randomness import GENERATORS, Draws, OwnRandomness, is_only_thread, seed_of

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ..._inputs.signatures import features_of
+from ..._inputs.signatures import features_of, names_padding
 from ..._inputs.tables import Batch
 from ..independence import distance
 from ..probe import ShapeProbe, rows_first
 from .lengths import LengthProbe
-from .masks import find_masks, image_masks, names_padding
+from .masks import find_masks, image_masks
 from .positions import (
     Padding,
     at_positions,

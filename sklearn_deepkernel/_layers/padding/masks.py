@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._inputs.signatures import LENGTHS, is_named_lengths, is_named_mask
+from ..._inputs.signatures import LENGTHS, is_named_lengths, is_named_mask, names_padding
 from ..._inputs.tables import RESERVED, Batch
 from .positions import Padding, is_one_run, real_positions
 
@@ -168,11 +168,6 @@ def _claim(rows: Batch, mask: Padding, name: str, axis: int, fed: Collection[str
     # Rows without padding show no filler, so the network is asked about what fits them exactly.
     fits = size > 2 and real.all() and (mask["kind"] == "lengths" or rows[own].dtype == torch.bool)
     return claim if claim.by_values or fits or names_padding(own) else None
-
-
-def names_padding(name: str) -> bool:
-    """Tell an entry that is named like a mask or like lengths."""
-    return is_named_mask(name) or is_named_lengths(name)
 
 
 def _words(name: str) -> set[str]:

@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._inputs.tables import Batch
 
@@ -70,6 +70,24 @@ def is_one_run(real: Tensor) -> bool:
     before, after = margins(real)
     whole = (before + after + real.sum(dim=1) == real.shape[1]).all()
     return bool(whole) and not (before.any() and after.any())
+
+
+def at_resolution(marks: Tensor, size: int, align: str) -> Tensor:
+    """Fit marks on the input's tokens to a layer that has each of those, and maybe more."""
+    if marks[:, size:].any():
+        raise ValueError(f"It has {size} positions, for rows of {marks.shape[1]} tokens.")
+    extra = size - marks.shape[1]
+    return nn.functional.pad(marks, (0, extra) if align == "start" else (extra, 0))
+
+
+def at_stride(real: Tensor, size: int, stride: int) -> Tensor:
+    """Mark the real positions of a layer that a stride, a kernel or a prefix has resized."""
+    (before, after), positions = margins(real), torch.arange(size)
+    lost = real.shape[1] // stride - size  # To a kernel; a prefix is a gain.
+    last = (real.shape[1] - 1 - after) // stride - (lost if stride == 1 else max(0, lost))
+    last = last.clamp(0, size - 1)
+    first = ((before + stride - 1) // stride).minimum(last)
+    return (positions >= first[:, None]) & (positions <= last[:, None])
 
 
 def at_positions(batch: Batch, padding: Padding, positions: Tensor) -> Batch:
