@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._inputs.chunks import shapes
 from .._inputs.signatures import features_of
 from .._inputs.tables import ITEMS, Batch, Table
-from .._models.feeding import Casts
+from .._models.feeding import Casts, is_whole
 from .._models.templates import DryRun
 from .axes import Axes, find_axes
 from .independence import RowCheck
@@ -87,9 +87,11 @@ class Survey(NamedTuple):
         sample = without_words(sample)
         row_bytes = sum(rows[0].nbytes for rows in sample.values())
         most = max(2, min(_SURVEY_ROWS, _SURVEY_BYTES // max(1, row_bytes)))
+        # One array can show padding only if it holds ids.
+        may_be_padded = len(sample) > 1 or all(t.ndim < 4 and is_whole(t) for t in sample.values())
         parts, other, n_rows = [sample], None, 0
         for table in tables:
-            step = math.ceil(table.n_rows / most)
+            step = math.ceil(table.n_rows / most) if may_be_padded else table.n_rows
             part = without_words(table.take(slice(None, None, step)))
             if shapes(part) == shapes(sample):
                 parts.append(part)

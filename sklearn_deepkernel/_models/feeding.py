@@ -49,11 +49,12 @@ def _options(name: str, tensor: Tensor) -> list[str]:
         return ["keep"]
     if tensor.is_floating_point():
         floats = ["float", "single"] if tensor.dtype == torch.float64 else ["single"]
-        return [floats[0], *["long"] * _is_whole(tensor), *floats[1:]]
+        return [floats[0], *["long"] * is_whole(tensor), *floats[1:]]
     return ["long", "float"] if tensor.dtype == torch.int64 else ["keep", "long", "float"]
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def is_whole(tensor: Tensor) -> bool:
+    """Tell whether all values are whole numbers, as ids are."""
     return not tensor.is_floating_point() or bool((tensor == tensor.round()).all())
 
 
@@ -96,7 +97,7 @@ class Feeder:
     def _cast(self, name: str, tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
         if tensor.is_floating_point() and is_feature(name) and not all_finite(tensor):
             raise ValueError(f"Input X{f'[{name!r}]' if name else ''} contains NaN or infinity.")
-        if self.casts[name] == "long" and _is_whole(tensor):
+        if self.casts[name] == "long" and is_whole(tensor):
             dtype = torch.int64
         elif self.casts[name] in ("float", "single") or tensor.is_floating_point():
             double = tensor.dtype == torch.float64 and self.casts[name] != "single"

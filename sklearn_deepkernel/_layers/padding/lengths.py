@@ -1,6 +1,5 @@
 """Trying a network on other lengths, to learn whether it needs its padding and what follows it."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -34,7 +33,7 @@ class LengthProbe:
         self._probe, self.padding = probe, padding
         self._full = padded_length(probe.sample, padding)
         self.traces: dict[int, Trace] = {}
-        self._changes = functools.cache(self._find_changes)
+        self._found: dict[tuple[int, int, int], list[Tensor]] = {}
         half, nearly = (2 * (n // 2) for n in (self._full // 2 + 1, self._full - 1))
         for even in dict.fromkeys((max(half, _SHORTEST_TRIAL), nearly)):
             if even not in (0, self._full) and self._try(even):
@@ -124,8 +123,10 @@ class LengthProbe:
         mixed = [axis for axis, first in firsts.items() if first and first[0].any()]
         return Course(tuple(reached or (mixed if len(shape) == 2 else ())))
 
-    def _find_changes(self, length: int, size: int, start: int) -> list[Tensor]:
+    def _changes(self, length: int, size: int, start: int) -> list[Tensor]:
         """Alter the input from `start` on. See where that shows on the first axes of this size."""
+        if (key := (length, size, start)) in self._found:
+            return self._found[key]
         probe, trace = self._probe, self.traces.get(length, self._probe.trace)
         sites = [
             site
@@ -133,12 +134,13 @@ class LengthProbe:
             if site.module and probe.row_axis(site) and len(seen.shape) == self._ndim(site)
             if size in probe.row_shape(site, trace)
         ][:_EARLY_SITES]
-        return [
+        self._found[key] = [
             _along(changed, axis)
             for changed in self._altered(length, slice(start, None), sites).values()
             for axis in range(1, changed.ndim)
             if changed.shape[axis] == size
         ]
+        return self._found[key]
 
     def _altered(self, length: int, positions: slice, sites: list[Site]) -> dict[Site, Tensor]:
         """Mark the values that change when these positions of the main input do."""
