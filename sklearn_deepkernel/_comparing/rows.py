@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from torch.utils.data import DataLoader, Dataset
 
 from .._analysis.folds import fingerprints_of, users_folds
+from .._inputs.conversion import is_dict
 from .._inputs.raw import as_rows, raw_fingerprints
-from .._inputs.sources import count_rows, is_array_like, join_labels, open_source
+from .._inputs.sources import Stream, count_rows, is_array_like, join_labels, open_source
+from .._inputs.tables import PLAIN, Table
 from .._layers.tokens import IGNORED, token_form
 from .._utils.targets import resolve_task
 
@@ -20,7 +23,7 @@ def task_of(X: Any, y: Any, task: str) -> str:
     if task != "auto":
         return resolve_task(y, task)
     if y is None and X is not None and not is_array_like(X):
-        source = open_source(X)
+        source = Stream(X, None, _unread) if isinstance(X, Dataset | DataLoader) else open_source(X)
         ids = source.sample().get("input_ids")
         y = join_labels([labels for _, labels in source.batches(_ROWS_AT_ONCE)])
         if (
@@ -36,6 +39,11 @@ def task_of(X: Any, y: Any, task: str) -> str:
     labels = [label for row in rows for label in row if label not in (IGNORED, str(IGNORED))]
     has_fractions = any(isinstance(label, float) and label % 1 for label in labels)
     return "regression" if has_fractions else "classification"
+
+
+def _unread(rows: Any) -> Table | None:
+    """Stand in for rows, which may be raw. A dict can hold the labels, and so is read."""
+    return None if is_dict(rows) else Table({PLAIN: np.zeros(count_rows(rows) or 0)})
 
 
 def fingerprints_as_given(X: Any) -> np.ndarray | None:

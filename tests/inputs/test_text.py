@@ -9,7 +9,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torch.utils.data import DataLoader, Dataset
 
-from sklearn_deepkernel import KernelRelevantDimension, LayerActivations, read_layers
+from sklearn_deepkernel import (
+    KernelRelevantDimension,
+    LayerActivations,
+    NetworkComparison,
+    read_layers,
+)
 
 pd = pytest.importorskip("pandas")
 
@@ -207,6 +212,13 @@ def test_a_dataset_yields_texts_and_their_labels(bert, corpus, form, rows):
     assert_allclose(outputs(bert, items), outputs(bert, X), atol=1e-5)
     analysis = KernelRelevantDimension(bert, layers="output", n_components=[2]).fit(items)
     assert analysis.targets_.tolist() == y.tolist()
+
+
+def test_networks_are_compared_on_a_loader_of_texts_and_labels(bert, corpus):
+    X, y = corpus[0][:16], corpus[1][:16]
+    loader = DataLoader(list(zip(X, y, strict=True)), 5)
+    loaded, given = (NetworkComparison([bert], layers="output").fit(*a) for a in ([loader], [X, y]))
+    assert_allclose(loaded.losses_, given.losses_, atol=1e-3)
 
 
 def test_a_dataset_counts_its_rows_from_the_first(bert):
