@@ -146,6 +146,18 @@ def test_the_analysis_and_the_predictors_share_their_errors(scheme):
     assert_allclose(np.nanmean(analysis.losses_, axis=1), analysis.errors_)
 
 
+def test_float64_rows_are_searched_in_float32_but_fitted_in_full():
+    rows = np.random.default_rng(1).normal(size=(600, 3))
+    y, cv = (
+        np.sin(rows[:, :1]) + rows[:, 1:2] + np.random.default_rng(2).normal(size=(600, 1)),
+        KFold(3),
+    )
+    model = LayerKernelRegressor(kernel="rbf", standardize=False, cv=cv).fit(rows, y)
+    K = rbf(rows, rows, model.sigmas_[0])
+    expected = refitted(K, y, np.ones(600), model.alpha_, cv.split(rows))
+    assert_allclose(model.cv_predictions_, expected[:, 0], atol=1e-9)
+
+
 def test_the_temperature_is_that_of_least_log_loss():
     rng, labels = np.random.default_rng(0), np.arange(600) % 3
     scores = 0.3 * np.eye(3)[labels] + 0.2 * rng.normal(size=(600, 3))

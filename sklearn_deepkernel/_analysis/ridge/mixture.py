@@ -172,8 +172,8 @@ def held_out_answers(
         shrunk = {share: constant.lerp(outputs, share) for share in _SHRINKAGES}
         shrinkage = min(shrunk, key=lambda share: outer.judge(shrunk[share]).loss)
         outputs = shrunk[shrinkage]
-    error, standard_error = outer.error_and_standard_error(outer.judge(outputs).errors)
-    return HeldOutAnswers(outputs, outer, float(error), float(standard_error), True, shrinkage)
+    error, spread = map(float, outer.error_and_standard_error(outer.judge(outputs).errors))
+    return HeldOutAnswers(outputs, outer, error, spread, True, shrinkage)
 
 
 def shrunk_state(state: dict[str, Any], shrinkage: float, constant: np.ndarray) -> dict[str, Any]:

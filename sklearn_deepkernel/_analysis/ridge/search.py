@@ -153,6 +153,8 @@ class Search:
                 basis, clusters = nystrom_basis(terms, landmark_count(n), weights, seed)
                 ridge = NystromRidge(basis, validation)
             best = self.best_penalty(ridge, validation, start.relative_penalty)
+        if best.fit is not None and best.fit.is_rough:
+            best = best._replace(fit=ExactRidge(kernel_matrix(terms), validation).fit(best.penalty))
         if best.fit is None:
             raise ValueError(
                 "The kernel is lost in rounding, as a few rows are far larger than the rest. "
@@ -172,7 +174,7 @@ class Search:
     def _try(self, ridge: Ridge, validation: Validation, relative_penalty: float) -> Trial:
         # A layer that is the same for all rows has no variance, and any penalty will do.
         penalty = relative_penalty * (ridge.variance if ridge.variance > 1e-6 else 1)
-        fit = ridge.fit(penalty)
+        fit = ridge.estimate(penalty)
         if fit is None or not fit.scores.isfinite().all():
             return Trial(validation.baseline, penalty, relative_penalty, None)
         judgement = validation.judge_scores(fit.scores)

@@ -1,7 +1,9 @@
 """Kernel ridge regression with an unpenalised intercept, and its exact held-out scores."""
 
+import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,19 +27,25 @@ class RidgeFit(NamedTuple):
     intercept: Tensor
     scores: Tensor
     """In the order of `Validation.tested`."""
+    is_rough: bool = False
 
 
-class Ridge(Protocol):
+class Ridge(ABC):
     """Kernel ridge regression of one kernel on one task."""
 
     variance: float
     """The mean of the centred kernel's diagonal, which is the scale of a penalty."""
 
+    @abstractmethod
     def fit(self, penalty: float) -> RidgeFit | None:
         """Solve at this penalty, or return None if it is lost in the kernel's rounding."""
 
+    def estimate(self, penalty: float) -> RidgeFit | None:
+        """Do the same, roughly if that is quicker."""
+        return self.fit(penalty)
 
-class ExactRidge:
+
+class ExactRidge(Ridge):
     """Solves with the whole kernel matrix.
 
     With A = (K + λW⁻¹)⁻¹, let G = A - A11ᵀA / 1ᵀA1 and α = GY. The rows g, held out together,
@@ -50,6 +58,13 @@ class ExactRidge:
         self.variance = float(K.diagonal().double().mean() - K.mean(dim=1).double().mean())
         self._noise = 4 * len(K) ** 0.5 * torch.finfo(K.dtype).eps
 
+    def estimate(self, penalty: float) -> RidgeFit | None:
+        """Fit well enough to choose by: a large float64 kernel in float32, if its pivots allow."""
+        if self._K.dtype == torch.float64 and len(self._K) > 2 * _LEAF_ROWS and penalty > 1e-5:
+            with contextlib.suppress(torch.linalg.LinAlgError):
+                return self._fit(penalty, torch.float32, rough=True)
+        return self.fit(penalty)
+
     def fit(self, penalty: float) -> RidgeFit | None:
         if penalty < max(self._noise, 1e-10):
             return None
@@ -60,9 +75,11 @@ class ExactRidge:
         except torch.linalg.LinAlgError:
             return None
 
-    def _fit(self, penalty: float, dtype: torch.dtype) -> RidgeFit:
+    def _fit(self, penalty: float, dtype: torch.dtype, *, rough: bool = False) -> RidgeFit:
         validation, K, Y = self._validation, self._K, self._Y.to(dtype)
         R, a, alpha, intercept = self._solve(slice(None), penalty, dtype)
+        if rough and R.diagonal().max() ** -2 < _FLOAT32_PENALTY / 2:
+            raise torch.linalg.LinAlgError("A pivot is too small for float32.")
 
         def leave_out(rows: Tensor) -> Tensor:
             if rows.shape[1] == 1:
@@ -76,7 +93,9 @@ class ExactRidge:
             return inner(K[test[:, None], train].to(dtype), alpha.T, intercept)
 
         scores = _held_out_scores(validation, Y, leave_out, refit, len(K))
-        return RidgeFit(alpha.T.to(K.dtype).contiguous(), intercept.to(K.dtype), scores.to(K.dtype))
+        return RidgeFit(
+            alpha.T.to(K.dtype).contiguous(), intercept.to(K.dtype), scores.to(K.dtype), rough
+        )
 
     def _solve(
         self, rows: slice | Tensor, penalty: float, dtype: torch.dtype
@@ -111,7 +130,7 @@ def _inverse_root_(matrix: Tensor) -> Tensor:
     return matrix
 
 
-class NystromRidge:
+class NystromRidge(Ridge):
     """Solves with Nyström's features, in time linear in the rows.
 
     On orthonormal components U with eigenvalues s, the hat matrix is H = U diag(s / (s + λ)) UᵀW.
