@@ -14,7 +14,7 @@ def main(argv=None):
     arguments = parser.parse_args(argv)
 
     X, y = (part[:10_000] for part in load("mnist", arguments.data)[:2])
-    analysis = KernelRelevantDimension(train(X, y, arguments.output)).fit(X, y)
+    analysis = KernelRelevantDimension(train(X, y, arguments.output), n_components=50).fit(X, y)
 
     for title, errors in [
         ("Cross-validated", analysis.cv_errors_),
