@@ -51,6 +51,7 @@ class NetworkEstimator(VersionedEstimator):
         twin.network = clone_template(self.network) if _is_set(self.train_network) else self.network
         # A search clones its estimator once, and then clones that clone for each fit.
         twin._search = vars(self).get("_search") or new_token()
+        twin._is_candidate = "_search" in vars(self)
         return twin
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -115,6 +116,7 @@ class NetworkEstimator(VersionedEstimator):
     def _new_extractor(self, layers: Any, **options: Any) -> LayerExtractor:
         """Start a fit. Until `_keep_extractor` ends it, the estimator is not fitted."""
         self.__dict__.pop("_extractor", None)
+        self.__dict__.pop("_is_candidate", None)
         search = self.__dict__.pop("_search", None)
         verbose = vars(self).get("verbose", False)
         parameters = {name: value for name, value in vars(self).items() if name in _READING}

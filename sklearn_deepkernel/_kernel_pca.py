@@ -162,6 +162,7 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
         return extractor.apply(components, self._validate(X, reset=False))
 
     def _fit(self, X: Any, y: Any, *, in_order: bool) -> torch.Tensor:
+        is_candidate = vars(self).get("_is_candidate", False)
         extractor = self._new_extractor(self.layer, keep_sparse=True)
         check_one_layer(self.layer)
         check_count("n_components", self.n_components)
@@ -176,7 +177,7 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
             self.solver,
             seed_of(self.random_state),
             self.cache,
-            searching=extractor.search is not None,
+            searching=is_candidate,
         )
         k = int(self.n_components)
         params.require_memory(count_rows(X) or 0, k)

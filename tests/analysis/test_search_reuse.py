@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline
 
 from sklearn_deepkernel import LayerKernelPCA, clear_cache
@@ -36,6 +36,13 @@ def test_a_search_takes_distances_once_a_fold_and_few_decompositions(digits):
     clear_cache()
     assert_allclose(scores(*digits, [40, 20, 10, 5])[::-1], rising)
     assert_allclose(scores(*digits, [5, 40], cache=False), rising[[0, -1]])
+
+
+def test_plain_cross_validation_solves_for_no_more_components_than_it_needs(digits):
+    pipeline = Pipeline([("kpca", LayerKernelPCA(n_components=5)), ("ridge", RidgeClassifier())])
+    with spy(exact, "exact_spectra") as solves:
+        cross_val_score(pipeline, digits[0][:600], digits[1][:600], cv=2)
+    assert [call.args[3] for call in solves.call_args_list] == [5, 5]
 
 
 def test_nystrom_scores_do_not_depend_on_the_grids_order(digits):
