@@ -184,6 +184,7 @@ def monitor(X, y):
 
         return EpochScoring(lowest_error, name="kernel_error", use_caching=False)
 
+    torch.optim.SGD(nn.Linear(1, 1).parameters())  # The first optimiser costs a second of imports.
     n_valid = len(y) // 5
     folds = two_folds(np.zeros(n_valid))
     ours = KernelRelevantDimension(n_components=baselines.DIMS, cv=folds)

@@ -52,6 +52,7 @@ class NetworkEstimator(VersionedEstimator):
         # A search clones its estimator once, and then clones that clone for each fit.
         twin._search = vars(self).get("_search") or new_token()
         twin._is_candidate = "_search" in vars(self)
+        twin._searched_network = vars(self).get("_searched_network", self.network)
         return twin
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -77,6 +78,9 @@ class NetworkEstimator(VersionedEstimator):
             state["network"] = portable(self.network)
         elif ends_in_skorch_net(self.network, fitted=True):
             state["network"] = clone_template(self.network)
+        if "_searched_network" in state:  # A worker can then tell that it is still that network.
+            same = state["_searched_network"] is self.network
+            state["_searched_network"] = state["network"] if same else None
         if "_extractor" in state:
             state["_extractor"] = self._extractor.to_state()
         if state.get("module_") is not None:
@@ -117,6 +121,7 @@ class NetworkEstimator(VersionedEstimator):
         """Start a fit. Until `_keep_extractor` ends it, the estimator is not fitted."""
         self.__dict__.pop("_extractor", None)
         self.__dict__.pop("_is_candidate", None)
+        searched = self.__dict__.pop("_searched_network", None)
         search = self.__dict__.pop("_search", None)
         verbose = vars(self).get("verbose", False)
         parameters = {name: value for name, value in vars(self).items() if name in _READING}
@@ -126,6 +131,7 @@ class NetworkEstimator(VersionedEstimator):
             **parameters | options,
             one_layer="layer" in vars(self),
             search=search,
+            is_searched_network=searched is self.network,
             verbose=False if search and verbose == "auto" else verbose,
         )
 

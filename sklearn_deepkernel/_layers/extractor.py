@@ -79,6 +79,8 @@ class LayerExtractor:
     """Whether `layers` must come to one layer."""
     search: _cache.Key = None
     """The token of the search that this fit is part of."""
+    is_searched_network: bool = False
+    """Whether the search began with this network, which its token then stands for everywhere."""
 
     module: nn.Module | None = None
     transformers: list[Any] = field(default_factory=list)
@@ -171,7 +173,15 @@ class LayerExtractor:
 
     def to_state(self) -> dict[str, Any]:
         """Return what reading new rows needs, as plain data. The estimator stores the module."""
-        unstored = ("network", "module", "search", "random_state", "verbose", "replicas")
+        unstored = (
+            "network",
+            "module",
+            "search",
+            "random_state",
+            "verbose",
+            "replicas",
+            "is_searched_network",
+        )
         return {name: value for name, value in vars(self).items() if name not in unstored}
 
     @property
@@ -261,7 +271,8 @@ class LayerExtractor:
             transformers, module = unwrap(self.network, X, self.search if self.cache else None)
             self.transformers = copy.deepcopy(transformers)
         self.module = eval_copy(module, device or place_for_copy(weights_of(module)))
-        self.search = _cache.search_key(self.search, module, self.pooling)
+        which = "" if self.is_searched_network else module
+        self.search = _cache.search_key(self.search, which, self.pooling)
 
     def _open(self, X: Any, *, any_order: bool) -> Source:
         return later_source(X, self.module, self.transformers, self.roles, any_order=any_order)

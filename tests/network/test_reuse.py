@@ -151,3 +151,19 @@ def test_the_cache_keeps_neither_network_nor_data_alive():
     del network, X, reader
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+class Counted(nn.Identity):
+    passes = 0
+
+    def forward(self, x):
+        Counted.passes += len(x) > 3
+        return x
+
+
+def test_a_searchs_candidates_share_activations_after_travelling_to_a_worker(mlp, rows):
+    search, other = searched(nn.Sequential(mlp, Counted())), nn.Sequential(mlp, Counted())
+    for changed, n_passes in [({}, 1), ({}, 0), ({"network": other}, 1)]:
+        before, candidate = Counted.passes, clone(search).set_params(**changed)
+        assert_close(pickle.loads(pickle.dumps(candidate)).fit_transform(rows), mlp(rows))
+        assert Counted.passes - before == n_passes
