@@ -9,8 +9,8 @@ from sklearn.utils import check_array
 from torch import Tensor
 
 from ._deep.activations import ACTIVATIONS
-from ._deep.closed_form import build_deep_kernel, default_tempering
-from ._deep.scaling import default_sigma
+from ._deep.closed_form import build_deep_kernel, resolve_tempering
+from ._deep.scaling import resolve_sigma
 from ._utils import memory
 from ._utils.arrays import to_numpy, to_tensor
 from ._utils.checks import check_choice, check_count, check_each, check_fraction, check_positive
@@ -84,10 +84,9 @@ def deep_kernel(
     dtype = torch.float32 if X.dtype == Y.dtype == np.float32 else torch.float64
     n_landmarks, width = landmarks.shape
     embedded_width = n_landmarks if depth > 1 else width
+    in_levels = n_landmarks * (3 * width + (2 * depth + 4) * n_landmarks)
     memory.require(
-        X.shape[0] * Y.shape[0] * dtype.itemsize
-        + 8
-        * (Y.shape[0] * embedded_width + n_landmarks * (3 * width + (2 * depth + 4) * n_landmarks)),
+        X.shape[0] * Y.shape[0] * dtype.itemsize + 8 * (Y.shape[0] * embedded_width + in_levels),
         f"A {X.shape[0]:,} × {Y.shape[0]:,} kernel matrix with {n_landmarks:,} landmarks",
         "Pass fewer rows or landmarks, or use DeepRBFFeatures, which is linear in the rows.",
     )
@@ -118,20 +117,6 @@ def check_kernel_parameters(depth: Any, sigma: Any, activation: Any, tempering: 
         check_each(check_positive, "sigma", np.asarray(sigma))
     check_choice("activation", activation, list(ACTIVATIONS))
     check_fraction("tempering", tempering, also=["auto"])
-
-
-def resolve_sigma(sigma: Any, rows: Tensor, depth: int) -> Tensor:
-    """Return the first level's width for such rows: one value, or one for each column."""
-    if isinstance(sigma, str):
-        return default_sigma(rows, depth)
-    if np.ndim(sigma) and len(sigma) != rows.shape[1]:
-        raise ValueError(f"sigma has {len(sigma)} values for {rows.shape[1]} columns.")
-    return to_tensor(np.array(sigma, dtype=np.float64), rows.device)
-
-
-def resolve_tempering(tempering: float | str, depth: int) -> float:
-    """Return t."""
-    return default_tempering(depth) if isinstance(tempering, str) else float(tempering)
 
 
 def _checked(rows: Any, name: str, width: int | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,14 +14,14 @@ from torch import Generator, Tensor
 
 from ._base import NetworkEstimator
 from ._deep.activations import ACTIVATIONS
-from ._deep.closed_form import DeepKernel, build_deep_kernel, usable_sigma
+from ._deep.closed_form import DeepKernel, build_deep_kernel, resolve_tempering
 from ._deep.draws import generator_for, shuffled
 from ._deep.fitted_weights import require_fitting_memory, sample_size
 from ._deep.landmark_weights import cluster_centres
 from ._deep.levels import fitted_levels, sampled_level, write_features
 from ._deep.objectives import count_outputs, objective_for
-from ._deep.scaling import default_sigma, rows_for_scales
-from ._deep_kernel import check_kernel_parameters, resolve_sigma, resolve_tempering
+from ._deep.scaling import default_sigma, resolve_sigma, rows_for_scales, usable_sigma
+from ._deep_kernel import check_kernel_parameters
 from ._inputs.sources import count_rows
 from ._inputs.validation import validate
 from ._layers.extractor import Reading, check_one_layer
@@ -161,13 +162,13 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
     @default_modes()
     def fit(self, X: Any, y: Any = None) -> Self:
         """Choose the weights. y is needed for ``method="fitted"`` and for a template."""
-        self._fit(X, y, keeps_rows=False)
+        self._fit(X, y, will_transform=False)
         return self
 
     @default_modes()
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the features of X from the same pass through the network."""
-        rows = self._fit(X, y, keeps_rows=True)
+        rows = self._fit(X, y, will_transform=True)
         return self._features([rows], rows.shape[0])
 
     @default_modes()
@@ -183,15 +184,15 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         tags.target_tags.required = self.method == "fitted"
         return tags
 
-    def _fit(self, X: Any, y: Any, *, keeps_rows: bool) -> Any:
+    def _fit(self, X: Any, y: Any, *, will_transform: bool) -> Any:
         extractor = self._new_extractor(self.layer, keep_sparse=True)
         self._check_parameters()
-        if keeps_rows:
+        if will_transform:
             require_output(count_rows(X), self.n_components, torch.float32)
         X = self._validate(X, reset=True)
         if self.method == "fitted" and y is not None:
             encode(y, self.task)  # Bad targets are refused before the network runs.
-        reading = extractor.fit_read(X, y, in_order=keeps_rows)
+        reading = extractor.fit_read(X, y, in_order=will_transform)
         (rows,) = reading.activations.values()
         generator = generator_for(self.random_state)
         order = shuffled(rows.shape[0], generator)
@@ -223,8 +224,8 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         n_rows, width = rows.shape
         if n_rows == 1:
             raise ValueError("X has 1 sample; at least 2 are needed to centre and scale.")
-        auto = isinstance(self.n_landmarks, str)
-        count = min(min(max(n_rows // 10, 100), 200) if auto else int(self.n_landmarks), n_rows)
+        automatic = min(max(n_rows // 10, 100), 200)
+        count = min(automatic if self.n_landmarks == "auto" else int(self.n_landmarks), n_rows)
         self._require_memory(count, width, device)
         few = _take(rows, order[: rows_for_scales(width)], device).to_dense()
         sigma = resolve_sigma(self.sigma, few, self.depth)
@@ -266,14 +267,18 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         require_fitting_memory(*sizes, rows.dtype.itemsize, reading.device)
         few = _take(rows, order[: rows_for_scales(width)], reading.device).to_dense()
         automatic = default_sigma(few, self.depth)
-        sigma = automatic if isinstance(self.sigma, str) else resolve_sigma(self.sigma, few, 0)
+        sigma = (
+            automatic if isinstance(self.sigma, str) else resolve_sigma(self.sigma, few, self.depth)
+        )
+        ratios = automatic / sigma
+        sharpness = min(float(ratios.norm()) / ratios.numel() ** 0.5, 1e6)
         levels = fitted_levels(
             _take(rows, order, reading.device),
             objective_for(targets, order, few),
             ACTIVATIONS[self.activation],
             self.n_components,
             self.depth,
-            min(float((automatic / sigma).norm()) / (automatic / sigma).numel() ** 0.5, 1e6),
+            sharpness,
             generator,
         )
         self._levels, self.sigma_ = _map(to_numpy, levels), to_numpy(sigma)[()]
@@ -282,8 +287,9 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
     def _features(self, parts: Iterable[Any], n_rows: int | None) -> np.ndarray:
         """Map consecutive parts of the layer."""
         device, n_columns = self._extractor.compute_device, self._n_features_out
-        stored = _map(lambda part: to_tensor(part, device), [self._kernel or [], self._levels])
-        kernel, levels = DeepKernel(*stored[0]) if stored[0] else None, stored[1]
+        on_device = partial(to_tensor, device=device)
+        kernel = DeepKernel(*_map(on_device, self._kernel)) if self._kernel else None
+        levels = _map(on_device, self._levels)
         activation, dtype = ACTIVATIONS[self._activation], levels[0][0].dtype
         output = Output(n_rows, n_columns, dtype)
         for part in parts:

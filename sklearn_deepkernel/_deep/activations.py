@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from .._kernels.kernels import exponential_decay
+from .._utils import memory
 from .._utils.products import inner
+from .linalg import squared_norms
 
 
 class Activation(NamedTuple):
@@ -27,6 +29,11 @@ class Activation(NamedTuple):
     fitted_mean: float
     """A fitted unit needs curvature, which an odd function lacks at zero."""
 
+    def __call__(self, u: Tensor) -> Tensor:
+        """Return f(u)."""
+        shape = len(u), u.shape[1] * self.columns_per_unit
+        return self.features(u, memory.empty(shape, u.dtype, u.device))
+
     def kernel(self, A: Tensor, B: Tensor) -> Tensor:
         """k(x, x') = E f(u(x)) f(u(x')) for u ~ GP(0, C) and C = A Bᵀ, less `constant`."""
         return self.expectation(squared_norms(A)[:, None], squared_norms(B), inner(A, B))
@@ -37,11 +44,6 @@ class Activation(NamedTuple):
     def sampled_rms(self, depth: int) -> float:
         """Return the root mean square of u above the first level: the levels share one doubling."""
         return self.stable_preactivation_rms * 2 ** (1 / (depth - 1))
-
-
-def squared_norms(rows: Tensor) -> Tensor:
-    """Return the squared length of each row."""
-    return torch.linalg.vector_norm(rows, dim=1).square_()
 
 
 def _cosines_and_sines(u: Tensor, out: Tensor) -> Tensor:

@@ -5,14 +5,14 @@ k_{l+1} is the activation's kernel of those vectors.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .activations import Activation, squared_norms
-from .ridge import affine, reciprocal
+from .activations import Activation
+from .linalg import affine, reciprocal, squared_norms
+from .scaling import usable_sigma
 
 # Smaller eigenvalues add nothing to C_l, and G⁻ᵗ would amplify float32's rounding along them.
 _NEGLIGIBLE_EIGENVALUE = 1e-7
@@ -23,22 +23,22 @@ class DeepKernel(NamedTuple):
 
     origin: Tensor
     sigma: Tensor
-    landmarks: Sequence[Tensor]
+    landmarks: list[Tensor]
     """The landmarks' own vectors."""
-    means: Sequence[Tensor]
-    roots: Sequence[Tensor]
+    means: list[Tensor]
+    roots: list[Tensor]
     """A row's vector at the next level is root · (k_l(x, Ξ) - mean)."""
 
     def similarities(self, rows: Tensor, activation: Activation) -> Tensor:
         """Return k_l(x, Ξ), up to a constant, for the level below the last."""
         if rows.is_sparse:
-            scaled = rows * (1 / self.sigma), self.origin / self.sigma
-            found = _kernel_of_sparse_rows(*scaled, self.landmarks[0], activation)
+            scaled, shift = rows * (1 / self.sigma), self.origin / self.sigma
+            k = _kernel_of_sparse_rows(scaled, shift, self.landmarks[0], activation)
         else:
-            found = activation.kernel((rows - self.origin).div_(self.sigma), self.landmarks[0])
+            k = activation.kernel((rows - self.origin).div_(self.sigma), self.landmarks[0])
         for mean, root, landmarks in zip(self.means, self.roots, self.landmarks[1:], strict=False):
-            found = activation.kernel(affine(found.sub_(mean), root), landmarks)
-        return found
+            k = activation.kernel(affine(k.sub_(mean), root), landmarks)
+        return k
 
     def embed(self, rows: Tensor, activation: Activation) -> Tensor:
         """Return vectors whose inner products are the last level's covariance."""
@@ -63,17 +63,18 @@ def build_deep_kernel(
     """Work out each level on the landmarks, in float64."""
     sigma = usable_sigma(sigma, landmarks)
     deviations, origin = _centred(landmarks)
-    vectors, levels = deviations.double() / sigma, []
+    vectors = deviations.double() / sigma
+    kernel = DeepKernel(origin.double(), sigma, [], [], [])
     for _ in range(depth - 1):
         deviations, mean = _centred(activation.kernel(vectors, vectors))
         root = covariance_root(deviations - deviations.mean(1, keepdim=True), tempering)
-        spread = squared_norms(deviations @ root.T).mean().sqrt()
-        root *= activation.sampled_rms(depth) * reciprocal(spread) * (spread > 1e-20)
-        levels.append((vectors, mean, root))
+        rms = squared_norms(deviations @ root.T).mean().sqrt()
+        root *= activation.sampled_rms(depth) * reciprocal(rms) * (rms > 1e-20)
+        kernel.landmarks.append(vectors)
+        kernel.means.append(mean)
+        kernel.roots.append(root)
         vectors = deviations @ root.T
-    return DeepKernel(
-        origin.double(), sigma, *([level[part] for level in levels] for part in range(3))
-    )
+    return kernel
 
 
 def covariance_root(gram: Tensor, tempering: float) -> Tensor:
@@ -91,16 +92,9 @@ def covariance_root(gram: Tensor, tempering: float) -> Tensor:
     return (root - root.mean(1, keepdim=True)) / math.sqrt(len(gram))
 
 
-def default_tempering(depth: int) -> float:
-    """Return a t that keeps the spectrum's total power, (2 - t)^(depth - 1), below 1.5."""
-    return 1 - 0.4 / max(depth - 1, 1)
-
-
-def usable_sigma(sigma: Tensor, landmarks: Tensor) -> Tensor:
-    """Keep σ above the rounding error of each column, below which weights would only overflow."""
-    limits = torch.finfo(landmarks.dtype)
-    rounding = limits.eps * landmarks.abs().amax(0).double()
-    return rounding.maximum(sigma.to(rounding)).clamp_(limits.tiny**0.5, limits.max**0.5)
+def resolve_tempering(tempering: float | str, depth: int) -> float:
+    """Return t. "auto" keeps the spectrum's total power, (2 - t)^(depth - 1), below 1.5."""
+    return 1 - 0.4 / max(depth - 1, 1) if isinstance(tempering, str) else float(tempering)
 
 
 def _centred(rows: Tensor) -> tuple[Tensor, Tensor]:

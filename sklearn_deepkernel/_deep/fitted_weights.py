@@ -16,22 +16,23 @@ from torch import Generator, Tensor
 from .._utils import memory
 from .._utils.products import inner
 from .draws import gaussian, uniform
+from .linalg import principal_axes, reciprocal
 from .objectives import Objective
-from .ridge import Ridge, linear_scores, principal_axes, reciprocal
-from .scaling import conditioned
+from .preconditioning import precondition
+from .ridge import Ridge, linear_scores
 
 # Constants rather than shares of free memory, so that results are the same on every machine.
 _MOST_ROWS = 100_000
 _MOST_NUMBERS = 2**28
 _FEWEST_ROWS = 1000
-_NARROWED_WIDTH = 1024
+_MOST_DIMENSIONS = 1024
 _PRINCIPAL_AXES = 80
 _PREDICTIVE_AXES = 16
 _ROWS_FOR_AXES = 16_000
 _STEPS = 3
 # Large weights on minor axes would multiply every change of the layer below, level upon level,
 # and the first steps of training would undo the start.
-_PASSING_PENALTIES = (1, 4, 16, 64)
+_LINEAR_PENALTIES = (1, 4, 16, 64)
 
 
 def sample_size(max_samples: int | str, numbers_per_row: int) -> int:
@@ -61,7 +62,7 @@ def fitted_weights(
     activation: Callable[[Tensor], Tensor],
     generator: Generator,
     *,
-    any_units: bool,
+    rescale: bool,
     center: bool = True,
     thresholds: bool = True,
 ) -> tuple[Tensor, Tensor]:
@@ -70,57 +71,64 @@ def fitted_weights(
     `activation` maps pre-activations of shape (n, units) to features. Without `thresholds` the
     biases only centre the pre-activations, and without `center` they are zero.
     """
-    rows, objective, to_columns = conditioned(
-        rows, objective, center=center, any_units=any_units, most=_NARROWED_WIDTH
+    rows, objective, to_columns = precondition(
+        rows, objective, center=center, rescale=rescale, max_dimensions=_MOST_DIMENSIONS
     )
     mean, linear, axes = _axes(rows, objective, center, generator)
-    held_out, validation = rows[objective.held_out] - mean, objective.of(objective.held_out)
-    rows, objective = rows[objective.fitted], objective.of(objective.fitted)
-
-    # The first units pass on what is linearly predictable, so that depth loses none of it.
-    weight = _passing_units(linear, objective, n_units, generator)
-    pre_activations = inner(rows, weight, -weight @ mean)
-    scale = _unit_variance(pre_activations)
-    weights, offsets = [weight * scale[:, None]], [torch.zeros_like(scale)]
-    n_features = activation(rows.new_zeros(1, n_units)).shape[1]
-    readout = Ridge(activation(pre_activations.mul_(scale)), max_width=n_features)
-    penalty, scores = min(max(600 / len(rows), 0.01), 0.1), None
+    held_out, validation = rows[objective.held_out] - mean, objective.subset(objective.held_out)
+    rows, objective = rows[objective.fitted], objective.subset(objective.fitted)
 
     # A constant coordinate lets an eigenvector carry its unit's threshold.
     axes = torch.cat([axes, torch.zeros_like(mean)[None]])
     Z = inner(rows, axes, -axes @ mean)
     Z[:, -1] = center and thresholds
+
+    # The first units pass on what is linearly predictable, so that depth loses none of it.
+    weight = _linear_units(linear, objective, n_units, generator)
+    pre_activations = inner(rows, weight, -weight @ mean)
+    scale = _standardize(pre_activations)
+    weights, offsets = [weight * scale[:, None]], [torch.zeros_like(scale)]
+
+    def n_missing() -> int:
+        return n_units - sum(map(len, weights))
+
+    def add_units(residuals: Tensor, count: int) -> Tensor:
+        """Add a round of units, and return their pre-activations."""
+        directions = _most_curved_directions(
+            Z, residuals, min(n_missing(), max(count, 4)), generator
+        )
+        pre_activations = inner(Z, directions)
+        scale = _standardize(pre_activations)
+        weights.append(directions * scale[:, None] @ axes)
+        offsets.append(directions[:, -1] * scale * Z[0, -1])
+        return pre_activations
+
+    n_features = activation(rows.new_zeros(1, n_units)).shape[1]
+    readout = Ridge(activation(pre_activations), max_width=n_features)
+    penalty, scores = min(max(600 / len(rows), 0.01), 0.1), None
     # With few rows for each unit, smaller rounds catch the point where overfitting starts.
     n_rounds = 6 if len(rows) > 8 * n_units else max(10, 30 // len(objective.values))
-    per_round = max(n_units // n_rounds, 4)
-    losses: list[Tensor] = []
-    features: list[Tensor] = []
-    overfitted = False
-    while (missing := n_units - sum(map(len, weights))) > 0:
-        if overfitted:  # Directions from noise know nothing of the targets.
-            residuals = gaussian(*objective.values.shape, like=Z, generator=generator)
-        else:
-            if losses:
-                readout.add(activation(pre_activations.mul_(scale)))
-            *model, scores = readout.solve(objective, penalty, _STEPS, scores)
-            residuals = objective.residuals(scores)
-            features.append(activation(inner(held_out, weights[-1], offsets[-1])))
-            losses.append(validation.residuals(linear_scores(features, *model)).square().sum(0))
-            if (best := _best_if_past(losses)) is not None:
-                overfitted, per_round = True, max(n_units // 10, 4)
-                del weights[best + 1 :], offsets[best + 1 :]
-                continue
-        weight = _next_units(Z, residuals, min(missing, per_round), generator)
-        pre_activations = inner(Z, weight)
-        scale = _unit_variance(pre_activations)
-        weights.append(weight * scale[:, None] @ axes)
-        offsets.append(weight[:, -1] * scale * Z[0, -1])
+    held_out_features, losses = [], []
+    while n_missing():
+        *model, scores = readout.solve(objective, penalty, _STEPS, scores)
+        held_out_features.append(activation(inner(held_out, weights[-1], offsets[-1])))
+        losses.append(
+            validation.residuals(linear_scores(held_out_features, *model)).square().sum(0)
+        )
+        if (best := _early_stopping_round(losses)) is not None:
+            del weights[best + 1 :], offsets[best + 1 :]
+            break
+        pre_activations = add_units(objective.residuals(scores), n_units // n_rounds)
+        if n_missing():
+            readout.add(activation(pre_activations))
+    while n_missing():  # After an early stop, units come from noise, which knows no targets.
+        add_units(gaussian(*objective.values.shape, like=Z, generator=generator), n_units // 10)
 
     weight = torch.cat(weights)
     return to_columns(weight), torch.cat(offsets) - weight @ mean
 
 
-def _best_if_past(losses: list[Tensor]) -> int | None:
+def _early_stopping_round(losses: list[Tensor]) -> int | None:
     """Return the round with the least held-out loss, once the latest is clearly worse.
 
     Further units would only memorise these rows' targets, and mislead a model fitted on them.
@@ -130,23 +138,26 @@ def _best_if_past(losses: list[Tensor]) -> int | None:
     return best if excess.sum() > 1.5 * excess.std(correction=0) * len(excess) ** 0.5 else None
 
 
+def _linear_model(ridge: Ridge, rows: Tensor, objective: Objective, fitted: slice) -> Tensor:
+    """Return each output's ridge weights, under the first penalty that the next does not beat."""
+    least_squares = objective.subset(fitted)._replace(scales=rows.new_ones(1))
+    held_out, targets = rows[objective.held_out], objective.values[:, objective.held_out]
+    best, least_error = torch.empty(0), math.inf
+    for penalty in _LINEAR_PENALTIES:
+        weight, bias, _ = ridge.solve(least_squares, penalty, 1)
+        if (error := float(torch.dist(inner(held_out, weight, bias).T, targets))) > least_error:
+            break
+        best, least_error = weight, error
+    return best * reciprocal(best.abs().amax(1, keepdim=True))
+
+
 def _axes(
     rows: Tensor, objective: Objective, center: bool, generator: Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the mean, the ridge weights of each output, and the axes that units lie along."""
     some = slice(objective.n_held_out, objective.n_held_out + _ROWS_FOR_AXES)
-    ridge, held_out = Ridge(rows[some], center=center), objective.held_out
-    least_squares = objective.of(some)._replace(units=rows.new_ones(1))
-    linear, least = torch.empty(0), math.inf
-    for penalty in _PASSING_PENALTIES:
-        weight, bias, _ = ridge.solve(least_squares, penalty, 1)
-        error = float(
-            torch.dist(inner(rows[held_out], weight, bias).T, objective.values[:, held_out])
-        )
-        if error > least:
-            break
-        linear, least = weight * reciprocal(weight.abs().amax(1, keepdim=True)), error
-
+    ridge = Ridge(rows[some], center=center)
+    linear = _linear_model(ridge, rows, objective, some)
     covariance = ridge.covariance()
     variances, principal = principal_axes(
         partial(inner, B=covariance), _PRINCIPAL_AXES, covariance[0], generator
@@ -163,16 +174,19 @@ def _axes(
     return ridge.mean, linear * ridge.scale.to(rows), (axes[axes.any(1)] * ridge.scale).to(rows)
 
 
-def _passing_units(
+def _linear_units(
     linear: Tensor, objective: Objective, n_units: int, generator: Generator
 ) -> Tensor:
+    """Return weights along the linear model's, or mixtures of those if units are too few."""
     if len(linear) > n_units:
         return gaussian(n_units, len(linear), like=linear, generator=generator) @ linear
     # A rectifier drops one side. Each class has the others to stand for it; a real target has not.
     return linear if objective.is_classes else torch.cat([linear, -linear])[:n_units]
 
 
-def _next_units(Z: Tensor, residuals: Tensor, count: int, generator: Generator) -> Tensor:
+def _most_curved_directions(
+    Z: Tensor, residuals: Tensor, count: int, generator: Generator
+) -> Tensor:
     """Return the directions along which the residuals are most curved."""
     residuals = residuals * reciprocal(residuals.abs().amax())
     worst = residuals.square().sum(1).topk(min(len(residuals), count)).indices
@@ -194,15 +208,18 @@ def _next_units(Z: Tensor, residuals: Tensor, count: int, generator: Generator) 
 
 
 def _weighted_moments(Z: Tensor, residuals: Tensor) -> Tensor:
+    """Return Σ_i r_i z_i z_iᵀ."""
     in_doubt = residuals.nonzero()[:, 0]
     Z = Z.index_select(0, in_doubt)
     return (Z * residuals[in_doubt, None]).T @ Z
 
 
-def _unit_variance(pre_activations: Tensor) -> Tensor:
-    """Return the factors that give each unit a variance of one, or zero if it is constant."""
+def _standardize(pre_activations: Tensor) -> Tensor:
+    """Scale each unit in place to a variance of one, or zero if constant. Return the factors."""
     some = pre_activations[:4096]
     deviations = (some - some.mean(0)).square_().mean(0).sqrt_()
     if len(some) < len(pre_activations):  # A unit may vary on rare rows only.
         deviations = deviations.maximum((pre_activations.amax(0) - pre_activations.amin(0)) / 64)
-    return reciprocal(deviations) * (deviations > 1e-4 * some.abs().amax(0))
+    scale = reciprocal(deviations) * (deviations > 1e-4 * some.abs().amax(0))
+    pre_activations *= scale
+    return scale

@@ -5,8 +5,8 @@ from torch import Generator, Tensor
 
 from .._utils.products import inner
 from .draws import orthogonal_gaussian
+from .linalg import affine, reciprocal
 from .objectives import Objective
-from .ridge import affine, reciprocal
 
 _TARGET_RANGES = 10
 _LLOYD_STEPS = 3

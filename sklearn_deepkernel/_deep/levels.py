@@ -13,8 +13,8 @@ from .activations import Activation
 from .closed_form import DeepKernel
 from .draws import orthogonal_gaussian, uniform
 from .fitted_weights import fitted_weights
+from .linalg import affine
 from .objectives import Objective
-from .ridge import affine
 
 _CACHED_BYTES = 2**24
 
@@ -59,18 +59,17 @@ def fitted_levels(
     levels: list[Level] = []
     for rms in [activation.fitted_rms * sharpness] + [activation.fitted_rms] * (depth - 1):
         if levels:
-            rows = _activated(activation, affine(rows, *levels[-1]))
-        features = partial(_activated, activation, rms=rms)
+            rows = activation(affine(rows, *levels[-1]))
+        features = partial(_fitted_features, activation, rms)
         weight, bias = fitted_weights(
-            rows, objective, n_units, features, generator, any_units=not levels
+            rows, objective, n_units, features, generator, rescale=not levels
         )
         levels.append(Level(weight * rms, bias * rms + activation.fitted_mean))
     return levels
 
 
-def _activated(activation: Activation, u: Tensor, rms: float | None = None) -> Tensor:
-    out = memory.empty((len(u), u.shape[1] * activation.columns_per_unit), u.dtype, u.device)
-    return activation.features(u if rms is None else u.mul(rms).add_(activation.fitted_mean), out)
+def _fitted_features(activation: Activation, rms: float, standardized: Tensor) -> Tensor:
+    return activation(standardized.mul(rms).add_(activation.fitted_mean))
 
 
 def write_features(
@@ -91,7 +90,7 @@ def write_features(
         if kernel is not None:
             features = kernel.similarities(features, activation)
         for level in levels[:-1]:
-            features = _activated(activation, affine(features, *level))
+            features = activation(affine(features, *level))
         u = affine(features, *levels[-1])
         if out.device == rows.device:
             torch.mul(activation.features(u, buffer[: len(u)]), scale, out=out[part])

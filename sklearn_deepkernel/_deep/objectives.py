@@ -22,14 +22,14 @@ class Objective(NamedTuple):
 
     values: Tensor
     """Class indicators or real targets, of shape (outputs, n)."""
-    units: Tensor | None
+    scales: Tensor | None
     """What each real target was divided by, so that all count alike. None for classes."""
     n_held_out: int = 0
     """So many leading rows are kept from fitting, to choose penalties and to calibrate."""
 
     @property
     def is_classes(self) -> bool:
-        return self.units is None
+        return self.scales is None
 
     @property
     def fitted(self) -> slice:
@@ -41,13 +41,13 @@ class Objective(NamedTuple):
         """The rows to validate on: all of them, if none could be spared."""
         return slice(self.n_held_out or None)
 
-    def of(self, rows: slice) -> "Objective":
+    def subset(self, rows: slice) -> "Objective":
         """Return the objective of these rows, with none held out."""
-        return Objective(self.values[:, rows].contiguous(), self.units)
+        return Objective(self.values[:, rows].contiguous(), self.scales)
 
-    def where(self, kept: Tensor) -> "Objective":
+    def masked(self, kept: Tensor) -> "Objective":
         """Return the objective of the rows that a mask keeps."""
-        return Objective(self.values[:, kept], self.units, int(kept[: self.n_held_out].sum()))
+        return Objective(self.values[:, kept], self.scales, int(kept[: self.n_held_out].sum()))
 
     def residuals(self, scores: Tensor) -> Tensor:
         """Return the least change to the scores that would have no loss.
@@ -92,8 +92,8 @@ def objective_for(targets: Targets, rows: np.ndarray, like: Tensor) -> Objective
     if targets.classes is not None:
         indicators = values == torch.arange(len(targets.classes), device="cpu")[:, None]
         return Objective(indicators.to(like), None, n_held_out)
-    units = torch.where((deviations := values.std(0)) > 0, deviations, 1)
-    return Objective((values / units).T.contiguous().to(like), units.to(like), n_held_out)
+    scales = torch.where((deviations := values.std(0)) > 0, deviations, 1)
+    return Objective((values / scales).T.contiguous().to(like), scales.to(like), n_held_out)
 
 
 def count_outputs(targets: Targets) -> int:

@@ -12,8 +12,8 @@ from torch import Generator, Tensor
 
 from .._utils.products import inner
 from .draws import gaussian
+from .linalg import principal_axes, reciprocal
 from .objectives import Objective
-from .ridge import principal_axes, reciprocal
 
 _NOISE_FLOOR = 0.005
 _BATCH_ROWS = 64
@@ -78,42 +78,46 @@ def pooled_filters(
     n_steps = max(_PASSES * n_rows // size, _FEWEST_STEPS)
     readout = filters.new_zeros(len(objective.values), n_cells * len(filters))
     intercept = objective.values.mean(1, keepdim=True)
-    moments: list[list[Tensor]] = [[], []]
+    filter_step, readout_step = _Adam(), _Adam()
     for step in range(n_steps):
         start = step * size % (n_rows - size + 1)
-        batch = patches[start : start + size]
+        rows = slice(start, start + size)
+        batch = patches[rows]
         flat = batch.view(-1, n_axes)
         active = inner(flat, filters[:, :-1], filters[:, -1]).relu_().view(*batch.shape[:3], -1)
         pooled = active.mean(2).flatten(1)
         pooled -= pooled.mean(0)
         scales = pooled.square().mean(0).add_(1e-3).rsqrt_()
         pooled *= scales
-        residuals = objective.of(slice(start, start + size)).residuals(
-            readout @ pooled.T + intercept
-        )
+        residuals = objective.subset(rows).residuals(readout @ pooled.T + intercept)
         residuals -= residuals.mean(1, keepdim=True)
 
-        pulls = residuals.T @ readout
-        pulls -= pooled * (pulls * pooled).mean(0)  # A larger response alone gains nothing.
-        pulls = active.sign_().mul_(pulls.mul_(scales).view(size, n_cells, 1, -1)).flatten(0, 2)
-        descent = torch.cat([pulls.T @ flat, pulls.sum(0)[:, None] * thresholds], 1)
+        backward = residuals.T @ readout
+        backward -= pooled * (backward * pooled).mean(0)  # A larger response alone gains nothing.
+        backward = (
+            active.sign_().mul_(backward.mul_(scales).view(size, n_cells, 1, -1)).flatten(0, 2)
+        )
+        descent = torch.cat([backward.T @ flat, backward.sum(0)[:, None] * thresholds], 1)
         rate = min(1, 2 * (1 - step / n_steps))
-        filters = _standardized(
-            filters + rate * _FILTER_RATE * _adam(moments[0], descent), variances
-        )
-        readout += (
-            rate * _READOUT_RATE / readout.shape[1] ** 0.5 * _adam(moments[1], residuals @ pooled)
-        )
+        filters = _standardized(filters + rate * _FILTER_RATE * filter_step(descent), variances)
+        readout += rate * _READOUT_RATE / readout.shape[1] ** 0.5 * readout_step(residuals @ pooled)
     return filters
 
 
-def _adam(moments: list[Tensor], descent: Tensor) -> Tensor:
-    """Update the running mean and mean square, and return their normalised step."""
-    if not moments or not moments[1].any():
-        moments[:] = 0 * descent, descent.square()
-    mean, square = moments[0].lerp_(descent, 0.2), moments[1].lerp_(descent.square(), 0.05)
-    return mean / square.mean(1, keepdim=True).sqrt_().add_(1e-12)
+class _Adam:
+    """Adam's step, with one scale for each row so that a unit keeps its direction of descent."""
+
+    def __init__(self) -> None:
+        self._mean = self._square = torch.zeros(())
+
+    def __call__(self, descent: Tensor) -> Tensor:
+        if not self._square.any():
+            self._mean, self._square = 0 * descent, descent.square()
+        self._mean.lerp_(descent, 0.2)
+        self._square.lerp_(descent.square(), 0.05)
+        return self._mean / self._square.mean(1, keepdim=True).sqrt_().add_(1e-12)
 
 
 def _standardized(filters: Tensor, variances: Tensor) -> Tensor:
+    """Scale each filter so that its responses have a variance of one."""
     return filters * reciprocal((filters[:, :-1].square() @ variances).sqrt())[:, None]

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from .._utils.products import inner
+from .linalg import reciprocal
 from .objectives import Objective
-from .ridge import Ridge, reciprocal
-from .scaling import column_scales, conditioned
+from .preconditioning import precondition
+from .ridge import Ridge
+from .scaling import column_scales
 
 _STEPS = 12
 # Margins rest on the few rows in doubt, so they need a penalty where least squares does not.
@@ -14,11 +16,11 @@ _MIN_MARGIN_PENALTY = 1e-2
 
 
 def ridge_readout(
-    rows: Tensor, objective: Objective, *, center: bool, any_units: bool
+    rows: Tensor, objective: Objective, *, center: bool, rescale: bool
 ) -> tuple[Tensor, Tensor]:
     """Solve for the weights and biases that predict the targets, or the classes' logits."""
-    rows, objective, to_columns = conditioned(rows, objective, center=center, any_units=any_units)
-    training, validation = objective.of(objective.fitted), objective.of(objective.held_out)
+    rows, objective, to_columns = precondition(rows, objective, center=center, rescale=rescale)
+    training, validation = objective.subset(objective.fitted), objective.subset(objective.held_out)
     ridge = Ridge(rows[objective.fitted], center=center)
     penalty = ridge.held_out_penalty(rows, objective)
     penalty = max(penalty, _MIN_MARGIN_PENALTY * objective.is_classes)
@@ -30,21 +32,21 @@ def ridge_readout(
 
 
 def centroid_readout(
-    rows: Tensor, objective: Objective, *, center: bool, any_units: bool
+    rows: Tensor, objective: Objective, *, center: bool, rescale: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the weights and biases that choose the class whose mean is nearest.
 
     For real targets, the weights are the mean of the rows, weighted by the centred target.
     """
     mean = rows.mean(0) * center
-    scales = column_scales(rows) if any_units else rows.new_ones(())
+    scales = column_scales(rows) if rescale else rows.new_ones(())
     unit = reciprocal(((rows.amax(0) - rows.amin(0)) / scales).amax()) / scales
     centred = (rows - mean).mul_(unit)
     if objective.is_classes:
         weight = objective.values @ centred * reciprocal(objective.values.sum(1, keepdim=True))
         lengths = weight.square().sum(1)
-        weight, bias = weight * reciprocal(lengths.mean()), -lengths * reciprocal(lengths.mean())
-        bias *= center / 2
+        factor = reciprocal(lengths.mean())
+        weight, bias = weight * factor, -lengths * factor * (center / 2)
     else:
         bias = objective.values.mean(1) * center
         targets = objective.values - bias[:, None]
@@ -53,7 +55,7 @@ def centroid_readout(
         scores = inner(centred, weight).T
         weight *= ((scores * targets).sum(1) * reciprocal(scores.square().sum(1)))[:, None]
     scale = _output_scale(
-        inner(centred[objective.held_out], weight, bias).T, objective.of(objective.held_out)
+        inner(centred[objective.held_out], weight, bias).T, objective.subset(objective.held_out)
     )
     weight *= unit * scale[:, None]
     return weight, bias * scale - weight @ mean
@@ -64,8 +66,8 @@ def _output_scale(scores: Tensor, objective: Objective) -> Tensor:
 
     The labels are smoothed by half a row, so the factor is finite when no row is wrong.
     """
-    if objective.units is not None:
-        return objective.units
+    if objective.scales is not None:
+        return objective.scales
     n_classes, n_rows = scores.shape
     smoothing = 0.5 / (n_rows + 1)
     labels = objective.values * (1 - smoothing) + smoothing / n_classes

@@ -1,17 +1,14 @@
 """Ridge regression for any number of targets, on columns that may come a few at a time."""
 
-from collections.abc import Callable
 from functools import reduce
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from .._utils.memory import blocks, empty
 from .._utils.products import inner
-from .draws import gaussian
+from .linalg import reciprocal
 from .objectives import Objective
-
-_EXACT_WIDTH = 300
 
 
 class Ridge:
@@ -101,33 +98,3 @@ def linear_scores(parts: list[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
     """Return the scores, of shape (outputs, n), of rows whose columns come in parts."""
     terms = map(inner, parts, weight.split([part.shape[1] for part in parts], 1))
     return reduce(Tensor.add_, terms).add_(bias).T.contiguous()
-
-
-def principal_axes(
-    multiply: Callable[[Tensor], Tensor], count: int, like: Tensor, generator: Generator
-) -> tuple[Tensor, Tensor]:
-    """Return a covariance's largest eigenvalues and their axes, by subspace iteration if wide.
-
-    `multiply` takes rows, as long as `like` and of its dtype, to their product with the covariance.
-    """
-    if len(like) <= max(_EXACT_WIDTH, 2 * count):
-        basis = torch.eye(len(like), dtype=like.dtype, device=like.device)
-    else:
-        basis = gaussian(count + 32, len(like), like=like, generator=generator)
-        for _ in range(2):
-            basis = torch.linalg.qr(multiply(basis).T).Q.T.contiguous()
-    variances, axes = torch.linalg.eigh(inner(multiply(basis), basis).double())
-    return variances.flip(0)[:count].clamp(min=0).to(like), axes.T.flip(0)[:count].to(like) @ basis
-
-
-def affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return ``rows @ weight.T + bias`` for dense or sparse rows."""
-    if not rows.is_sparse:
-        return inner(rows, weight, bias)
-    product = torch.sparse.mm(rows, weight.T)
-    return product if bias is None else product.add_(bias)
-
-
-def reciprocal(scale: Tensor) -> Tensor:
-    """Return 1 / scale, and 0 where there is nothing to scale."""
-    return torch.where(scale > torch.finfo(scale.dtype).tiny, 1 / scale, 0)

@@ -1,17 +1,16 @@
-"""The units of columns, the first level's width, and rows made fit for second moments."""
+"""The scale of each column, and the first level's width σ."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._kernels.distances import distance_quantiles
-from .objectives import Objective
-from .ridge import affine, reciprocal
+from .._utils.arrays import to_tensor
+from .linalg import reciprocal
 
-_MAX_DIMENSIONS = 2048
-_MAX_BASIS_ENTRIES = 2**26
 _FEWEST_PIXELS = 64
 _ROWS_FOR_DISTANCES = 400
 
@@ -48,80 +47,25 @@ def _share_a_unit(scales: Tensor, changes: Tensor) -> bool:
     )
 
 
+def resolve_sigma(sigma: Any, rows: Tensor, depth: int) -> Tensor:
+    """Return the first level's width for such rows: one value, or one for each column."""
+    if isinstance(sigma, str):
+        return default_sigma(rows, depth)
+    if np.ndim(sigma) and len(sigma) != rows.shape[1]:
+        raise ValueError(f"sigma has {len(sigma)} values for {rows.shape[1]} columns.")
+    return to_tensor(np.array(sigma, dtype=np.float64), rows.device)
+
+
 def default_sigma(rows: Tensor, depth: int) -> Tensor:
     """Return the median distance in the columns' units, widened as levels add their curvature."""
     scales = column_scales(rows)
     step = math.ceil(len(rows) / _ROWS_FOR_DISTANCES)
     (median,) = distance_quantiles(rows[::step] / scales, [0.5])
-    return scales.double() * median * (0.8 * math.sqrt(depth - 1) or 1)
+    return scales.double() * median * (0.8 * math.sqrt(depth - 1) if depth > 1 else 1)
 
 
-def conditioned(
-    rows: Tensor,
-    objective: Objective,
-    *,
-    center: bool,
-    any_units: bool,
-    most: int = _MAX_DIMENSIONS,
-) -> tuple[Tensor, Objective, Callable[[Tensor], Tensor]]:
-    """Return dense, narrow rows in one unit and without outliers, with their objective.
-
-    Only columns that may be in `any_units` are rescaled: among units that we made, a small one
-    is nearly dead. The function takes weights on these rows to weights on the given ones.
-    Rows that must be narrowed keep at `most` so many dimensions.
-    """
-    scales = rows.new_ones((), layout=torch.strided)
-    if not rows.is_sparse or rows.shape[1] <= _MAX_DIMENSIONS:
-        rows, objective = _without_outliers(rows.to_dense(), objective)
-        scales = column_scales(rows[: rows_for_scales(rows.shape[1])]) if any_units else scales
-        rows = rows / scales if scales.ndim else rows
-    rows, basis = _narrowed(rows, objective, center, most)
-    return rows, objective, lambda weight: (weight if basis is None else weight @ basis) / scales
-
-
-def _narrowed(
-    rows: Tensor, objective: Objective, center: bool, most: int
-) -> tuple[Tensor, Tensor | None]:
-    """Return dense rows that are narrow enough to factorise, and their basis if they need one.
-
-    The basis spans landmark rows and the targets' mean directions. It loses nothing when all the
-    rows are landmarks.
-    """
-    n_rows, width = rows.shape
-    dimensions = min(n_rows, _MAX_DIMENSIONS, max(_MAX_BASIS_ENTRIES // width, 128))
-    if width <= max(dimensions, 128):
-        return rows.to_dense(), None
-    dimensions = min(dimensions, most)
-    chosen = torch.arange(n_rows - dimensions, n_rows, device=rows.device)
-    spanning = rows.index_select(0, chosen).to_dense()
-    mean = spanning.mean(0) * center
-    spanning -= mean
-    if dimensions < n_rows:
-        weights = objective.values - objective.values[:, objective.fitted].mean(1, keepdim=True)
-        weights[:, : objective.n_held_out] = 0
-        spanning = torch.cat([weights @ rows, spanning])[:dimensions]
-    spanning *= reciprocal(spanning.abs().amax(1, keepdim=True))
-    basis = torch.linalg.qr(spanning.T).Q.T.contiguous()
-    return affine(rows, basis), basis
-
-
-def _without_outliers(rows: Tensor, objective: Objective) -> tuple[Tensor, Objective]:
-    """Drop the few rows that lie ten times further out than the rest, such as those with -999.
-
-    Second moments would be theirs alone. Where their targets are unusual too, they are signal.
-    """
-    mean = rows[:4096].mean(0)
-    radii = torch.cat([(part - mean).abs_().amax(1) for part in rows.split(256)])
-    bulk = radii.sort().values[int(0.98 * (len(rows) - 1))]
-    far = (radii > 10 * bulk) & (bulk > 0)
-    if not far.any():
-        return rows, objective
-    deviations = rows[far] - mean
-    _, groups = torch.cat([deviations, -deviations], 1).argmax(1).unique(return_inverse=True)
-    members = torch.nn.functional.one_hot(groups).to(rows.dtype)
-    variances, means = torch.var_mean(objective.values[:, ~far], 1, keepdim=True)
-    # One row of a rare class is no evidence.
-    excess = ((objective.values[:, far] - means) @ members).abs() - int(objective.is_classes)
-    unusual = (excess > 3 * (variances * members.sum(0)).sqrt()).any(0)
-    far[far.clone()] = ~unusual[groups]
-    return rows[~far], objective.where(~far)
+def usable_sigma(sigma: Tensor, landmarks: Tensor) -> Tensor:
+    """Keep σ above the rounding error of each column, below which weights would only overflow."""
+    limits = torch.finfo(landmarks.dtype)
+    rounding = limits.eps * landmarks.abs().amax(0).double()
+    return rounding.maximum(sigma.to(rounding)).clamp_(limits.tiny**0.5, limits.max**0.5)

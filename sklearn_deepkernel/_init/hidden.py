@@ -52,7 +52,7 @@ class HiddenLayer:
     def fitted(self, rows: Tensor, response: Response, *, first: bool) -> tuple[Tensor, Tensor]:
         """Solve for a layer that gets one vector from each row."""
         objective = self._objective(len(rows), rows)
-        options: Any = {"center": self.center, "thresholds": self.thresholds, "any_units": first}
+        options: Any = {"center": self.center, "thresholds": self.thresholds, "rescale": first}
 
         def solve(group: Tensor, n_units: int) -> tuple[Tensor, Tensor]:
             problem = group, objective, n_units, response.features

@@ -213,7 +213,7 @@ class Initialization:
             targets = targets._replace(values=to_numpy(values))
         objective = objective_for(targets, rows, vectors)
         readout = READOUTS[self._params.readout](
-            vectors, objective, center=_has_bias(layer), any_units=name == self.chosen[0]
+            vectors, objective, center=_has_bias(layer), rescale=name == self.chosen[0]
         )
         columns = output_columns(targets, len(layer.weight))
         assert columns is not None
