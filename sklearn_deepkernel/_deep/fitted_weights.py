@@ -30,6 +30,7 @@ _PRINCIPAL_AXES = 80
 _PREDICTIVE_AXES = 16
 _ROWS_FOR_AXES = 16_000
 _STEPS = 3
+_CACHED_NUMBERS = 2**19
 # Large weights on minor axes would multiply every change of the layer below, level upon level,
 # and the first steps of training would undo the start.
 _LINEAR_PENALTIES = (1, 4, 16, 64)
@@ -190,7 +191,7 @@ def _most_curved_directions(
     """Return the directions along which the residuals are most curved."""
     residuals = residuals * reciprocal(residuals.abs().amax())
     worst = residuals.square().sum(1).topk(min(len(residuals), count)).indices
-    moments = torch.stack([_weighted_moments(Z, r) for r in residuals[worst]])
+    moments = _weighted_moments(Z, residuals[worst])
     values, vectors = torch.linalg.eigh(moments.double())
     strengths, vectors = values.abs().flatten(), vectors.mT.flatten(0, 1)
     # An eigenvector's sign is arbitrary; a random one does not depend on the LAPACK in use.
@@ -208,10 +209,20 @@ def _most_curved_directions(
 
 
 def _weighted_moments(Z: Tensor, residuals: Tensor) -> Tensor:
-    """Return Σ_i r_i z_i z_iᵀ."""
-    in_doubt = residuals.nonzero()[:, 0]
-    Z = Z.index_select(0, in_doubt)
-    return (Z * residuals[in_doubt, None]).T @ Z
+    """Return Σ_i r_i z_i z_iᵀ for each output's residuals r."""
+    n_outputs, width = len(residuals), Z.shape[1]
+    moments = Z.new_zeros(n_outputs, width, width)
+    if residuals.count_nonzero() < residuals.numel() / 4:  # Most rows are past their margin.
+        for moment, r in zip(moments, residuals, strict=True):
+            in_doubt = r.nonzero()[:, 0]
+            rows = Z.index_select(0, in_doubt)
+            moment += (rows * r[in_doubt, None]).T @ rows
+    else:  # One product serves all outputs, on as many rows as stay in the cache.
+        for block in memory.blocks(len(Z), max(_CACHED_NUMBERS // (n_outputs * width), 256)):
+            columns = Z[block].T.contiguous()
+            weighted = residuals[:, None, block] * columns
+            moments += inner(weighted.flatten(0, 1), columns).view_as(moments)
+    return moments
 
 
 def _standardize(pre_activations: Tensor) -> Tensor:

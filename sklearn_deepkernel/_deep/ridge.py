@@ -15,7 +15,7 @@ class Ridge:
     """The second moments of some rows, which serve every penalty and every set of targets.
 
     A penalty is relative to the columns' mean variance, so it means the same at any scale.
-    `max_width` leaves room for `add`.
+    `max_width` leaves room for `add`. The rows are held, and must not be changed meanwhile.
     """
 
     def __init__(self, rows: Tensor, *, center: bool = True, max_width: int = 0) -> None:
@@ -23,7 +23,7 @@ class Ridge:
         self.center, self._width = center, 0
         extent = rows.amax(0) - rows.amin(0) if center else rows.abs().amax(0)
         self._unit = reciprocal(extent.amax())  # So that squares stay within float32.
-        # Moments are quickest from the one layout, and scores from the other.
+        # Moments are quickest from centred columns, and scores from the rows as they came.
         self._columns = empty((width, len(rows)), rows.dtype, rows.device)
         self._parts: list[Tensor] = []
         self._moments = rows.new_empty(width, width, dtype=torch.float64)
@@ -33,18 +33,17 @@ class Ridge:
     def add(self, rows: Tensor) -> None:
         """Take in further columns of the same rows."""
         mean = rows[0] + (rows[:4096] - rows[0]).mean(0) if self.center else rows[0] * 0
-        centred = torch.sub(rows, mean, out=empty(rows.shape, rows.dtype, rows.device))
-        shift = centred.mean(0) * self.center  # In two steps, a constant column becomes zero.
         start, self._width = self._width, self._width + rows.shape[1]
-        for block in blocks(len(rows), 512):
-            self._columns[start : self._width, block] = (
-                centred[block].sub_(shift).mul_(self._unit).T
-            )
+        columns = self._columns[start : self._width]
+        for block in blocks(len(rows), 256):  # Each is transposed within the cache.
+            columns[:, block] = (rows[block] - mean).T
+        shift = columns.mean(1) * self.center  # In two steps, a constant column becomes zero.
+        columns.sub_(shift[:, None]).mul_(self._unit)
         for block in blocks(rows.shape[1], 256):
             new = slice(start + block.start, start + block.stop)
             products = inner(self._columns[: new.stop], self._columns[new]) / len(rows)
             self._moments[: new.stop, new], self._moments[new, : new.stop] = products, products.T
-        self._parts.append(centred)
+        self._parts.append(rows)
         self.mean = torch.cat([self.mean, mean + shift])
 
     def solve(
@@ -58,9 +57,9 @@ class Ridge:
         def fit(targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             mean = targets.mean(1) * self.center
             weight = torch.linalg.lu_solve(*factors, self._covariances(targets)).T.to(targets)
-            scores = linear_scores(self._parts, weight, mean)
             weight *= self._unit
-            return weight, mean - weight @ self.mean, scores
+            bias = mean - weight @ self.mean
+            return weight, bias, linear_scores(self._parts, weight, bias)
 
         scores = torch.zeros_like(objective.values) if scores is None else scores
         return fit(objective.squared_hinge_targets(lambda t: fit(t)[2], scores, n_steps))

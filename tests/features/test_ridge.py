@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize, minimize_scalar
 from sklearn import linear_model
 
+from sklearn_deepkernel._deep.fitted_weights import _weighted_moments
 from sklearn_deepkernel._deep.objectives import Objective
 from sklearn_deepkernel._deep.ridge import Ridge
 
@@ -67,3 +68,12 @@ def test_margins_minimise_the_multiclass_squared_hinge():
     weight, bias, _ = Ridge(torch.tensor(rows)).solve(objective, 0.05, 200)
     assert_allclose(weight.ravel(), best[:18], atol=2e-3)
     assert_allclose(bias - bias.mean(), best[18:] - best[18:].mean(), atol=5e-3)
+
+
+@pytest.mark.parametrize("share_in_doubt", [0.1, 1])
+def test_weighted_moments_are_the_sums_of_their_definition(share_in_doubt):
+    rng = np.random.default_rng(0)
+    Z, residuals = rng.normal(size=(1500, 30)), rng.normal(size=(40, 1500))
+    residuals *= rng.random(residuals.shape) < share_in_doubt
+    found = _weighted_moments(torch.tensor(Z), torch.tensor(residuals))
+    assert_allclose(found, [Z.T * r @ Z for r in residuals], atol=1e-9)
