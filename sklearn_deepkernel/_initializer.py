@@ -24,12 +24,12 @@ from torch import Tensor, nn
 from ._base import NetworkEstimator
 from ._deep.draws import generator_for
 from ._deep.objectives import count_outputs
-from ._init.callback import count_writes, frozen_in_first_epoch, loaded_parameters, warn_if_unscaled
-from ._init.head import class_probabilities, output_columns
-from ._init.modules import copy_state, mlp
-from ._init.reading import mean_vector
+from ._init import callback
+from ._init.head import class_probabilities
+from ._init.initialization import READOUTS, Initialization, InitParams
+from ._init.modules import copy_state, mlp, weight_name
+from ._init.patches import mean_vector
 from ._init.sample import Sample
-from ._init.setting import READOUTS, Initialization, InitParams
 from ._init.wiring import SETTABLE
 from ._inputs.sources import Source, check_fixed_order
 from ._inputs.validation import validate
@@ -43,9 +43,8 @@ from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_count, resolve_device
 from ._utils.devices import place_for_copy
 from ._utils.modes import default_modes
-from ._utils.targets import TASKS, Targets, check_classes_seen, check_targets, encode
+from ._utils.targets import TASKS, check_classes_seen, check_targets, encode
 
-_MARK = "_writes_when_last_trained"
 _LOADED = "its weights were loaded or trained"
 
 
@@ -146,13 +145,13 @@ class SupervisedKernelInit(
         transformers, module = ([], self.network) if is_bare else unwrap(self.network, X)
         X = self._validate(X, reset=True)
         source, roles = first_source(X, y, module, transformers, any_order=y is None)
-        run = self._prepare(module, source, y, self.task, {})
-        self.initialized_layers_, self.skipped_layers_ = run.run(), run.skipped
-        self._head, self._link = run.head, run.wirings[run.head].link if run.head else None
-        self.module_ = run.probe.module
-        extractor = run.reader.extractor([run.head, None])
+        start = self._prepare(module, source, y, self.task, kept={})
+        self.initialized_layers_, self.skipped_layers_ = start.set_layers(), start.skipped
+        self.module_, self._head = start.probe.module, start.head
+        self._link = start.wirings[start.head].link if start.head else None
+        extractor = start.reader.extractor([start.head, None])
         self._extractor = replace(extractor, transformers=copy.deepcopy(transformers), roles=roles)
-        self._n_features_out = run.reader.read(run.head, 2, self._hidden_pooling()).shape[1]
+        self._n_features_out = start.reader.read(start.head, 2, self._hidden_pooling()).shape[1]
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
@@ -183,7 +182,7 @@ class SupervisedKernelInit(
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the network's probability of each of ``classes_``."""
         extractor, X = self._reader(X, hidden=False)
-        return self._probabilities(extractor.apply(_only_layer, X))
+        return class_probabilities(extractor.apply(_only_layer, X), self.classes_, self._link)
 
     @default_modes()
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -223,12 +222,12 @@ class SupervisedKernelInit(
 
     def _is_new(self, net: Any, n_past_epochs: int) -> bool:
         if "_trained" in vars(self):  # set_params makes a new module, and tells no callback.
-            return not hasattr(net.module_, _MARK)
+            return not callback.is_marked(net.module_)
         return n_past_epochs == 0 and not hasattr(self, "initialized_layers_")
 
     def _mark(self, net: Any) -> None:
         self._trained = True
-        setattr(net.module_, _MARK, count_writes(net.module_))
+        callback.mark(net.module_)
 
     @default_modes()
     def _initialize_net(self, net: Any, dataset: Any) -> None:
@@ -236,24 +235,17 @@ class SupervisedKernelInit(
             raise ValueError("As a callback, this sets the net's own module. Leave network=None.")
         kind = "classification" if is_classifier(net) else "regression" if is_regressor(net) else ""
         task = kind if self.task == "auto" and kind else self.task
-        writes, loaded = count_writes(net.module_), loaded_parameters(net)
-        settable = [
-            name for name, part in net.module_.named_modules() if isinstance(part, SETTABLE)
-        ]
-        if not loaded or any(f"{name}.weight".lstrip(".") not in loaded for name in settable):
-            kept = dict.fromkeys(loaded, _LOADED) | dict.fromkeys(
-                frozen_in_first_epoch(net), "frozen"
-            )
+        module, loaded = net.module_, callback.loaded_parameters(net)
+        settable = [name for name, part in module.named_modules() if isinstance(part, SETTABLE)]
+        if not (loaded and loaded.issuperset(map(weight_name, settable))):
+            kept = dict.fromkeys(loaded, _LOADED)
+            kept |= dict.fromkeys(callback.frozen_in_first_epoch(net), "frozen")
             X = fed_batches(net, net.get_iterator(dataset, training=True))
-            run = self._prepare(
-                net.module_, first_source(X, None, net.module_, [])[0], None, task, kept
-            )
-            # A module that was given as an instance has no second one to be compared with.
-            rewritten = max(writes.values()) > 1 and writes != getattr(net.module_, _MARK, None)
-            if not (isinstance(net.module, nn.Module) and rewritten and run.predicts_already()):
-                self.initialized_layers_, self.skipped_layers_ = run.run(), run.skipped
-                copy_state(run.probe.module, run.steps, net.module_)
-                warn_if_unscaled(run.input_rms)
+            start = self._prepare(module, first_source(X, None, module, [])[0], None, task, kept)
+            if not (callback.may_be_trained(net) and start.predicts_already()):
+                self.initialized_layers_, self.skipped_layers_ = start.set_layers(), start.skipped
+                copy_state(start.probe.module, start.steps, module)
+                callback.warn_if_unscaled(start.input_rms)
                 return
         self.initialized_layers_, self.skipped_layers_ = [], dict.fromkeys(settable, _LOADED)
 
@@ -272,15 +264,17 @@ class SupervisedKernelInit(
         check_consistent_length(range(sample.n_total), targets.values)
 
         if module is None:
-            shape = sample.two_rows, self.hidden_layer_sizes, count_outputs(targets)
-            module = mlp(*shape, generator)
+            module = mlp(
+                sample.two_rows, self.hidden_layer_sizes, count_outputs(targets), generator
+            )
         else:
             module = eval_copy(module, device or place_for_copy(weights_of(module)))
         for name, parameter in module.named_parameters():
             parameter.requires_grad &= name not in kept
         probe = ShapeProbe(module.to(device), sample.two_rows)
         params = InitParams(*(getattr(self, name) for name in InitParams._fields))
-        self.task_, self.classes_ = targets.task, targets.classes
+        self.task_ = targets.task
+        self.classes_: Any = targets.classes
         return Initialization(probe, sample, targets, params, generator, kept)
 
     def _validate(self, X: Any, *, reset: bool) -> Any:
@@ -296,8 +290,7 @@ class SupervisedKernelInit(
         extractor = self._fitted_extractor()
         X = self._validate(X, reset=False)
         name, pooling = (0, self._hidden_pooling()) if hidden else (-1, _unchanged)
-        if not extractor.plan:
-            # It was stored without one.
+        if not extractor.plan:  # A pickle of 0.1.0 has none, and only rows can give one.
             network = make_pipeline(*extractor.transformers, self.module_)
             extractor = replace(extractor, network=network).fit(X)
         return extractor.select([extractor.layers[name]], pooling), X
@@ -305,17 +298,7 @@ class SupervisedKernelInit(
     def _predictions(self, outputs: np.ndarray) -> np.ndarray:
         if self.classes_ is None:
             return outputs[:, 0] if outputs.shape[1] == 1 else outputs
-        return self.classes_[self._probabilities(outputs).argmax(1)]
-
-    def _probabilities(self, outputs: np.ndarray) -> np.ndarray:
-        assert self.classes_ is not None
-        columns = output_columns(Targets(self.task_, outputs, self.classes_), outputs.shape[1])
-        if columns is None:
-            raise ValueError(
-                f"The network has {outputs.shape[1]} outputs, which cannot stand for "
-                f"{len(self.classes_)} classes. Fit a model on the output of transform instead."
-            )
-        return class_probabilities(outputs, columns, self._link)
+        return self.classes_[class_probabilities(outputs, self.classes_, self._link).argmax(1)]
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

@@ -96,9 +96,8 @@ def layer_cka(
         check_fixed_order(other_X)
 
     def read(network: Any, X: Any, layers: _Layers) -> Reading:
-        return LayerExtractor(network, layers, pooling, batch_size, dtype, device, cache).fit_read(
-            X
-        )
+        extractor = LayerExtractor(network, layers, pooling, batch_size, dtype, device, cache)
+        return extractor.fit_read(X)
 
     first = second = read(network, X, layers)
     matrices = list(first.activations.values())

@@ -31,7 +31,7 @@ class Whitening(NamedTuple):
     variances: Tensor
 
 
-def whitening(
+def fit_whitening(
     patches: Tensor, n_axes: int, power: float, generator: Generator, *, center: bool
 ) -> Whitening:
     """Return the leading principal axes, each divided by its deviation to the given power."""

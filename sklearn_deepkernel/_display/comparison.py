@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .._utils.checks import check_choice
-from . import drawing, fitted
+from . import drawing, fitted, wording
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -91,7 +91,7 @@ class ComparisonDisplay:
             results=comparison.results_,
             best_index=comparison.best_index_,
             cheapest_index=comparison.cheapest_index_,
-            error_name=fitted.error_name(comparison),
+            error_name=wording.error_name(comparison),
         ).plot(ax, **options)
 
     def plot(
@@ -127,9 +127,9 @@ class ComparisonDisplay:
         self.ax_, self.figure_ = ax, ax.figure
 
         self.lines_ = []
-        for name, (colour, marker) in zip(names, drawing.looks(), strict=False):
+        for index, name in enumerate(names):
             own = [line for line, network in enumerate(results["network"]) if network == name]
-            defaults = {"color": colour, "marker": marker, "markersize": 5, "linewidth": 1.2}
+            defaults = drawing.network_style(index) | {"linewidth": 1.2}
             self.lines_.append(self._draw_network(own, cost, drawing.line_style(defaults, style)))
 
         entries = [*zip(self.lines_, map(str, names), strict=True), *self._mark_choices(cost)]
@@ -159,25 +159,23 @@ class ComparisonDisplay:
         star = drawing.mark_best(self.ax_, x[best], y[best])
         (ring,) = self.ax_.plot(x[cheapest], y[cheapest], "ko", fillstyle="none", markersize=15)
         return [
-            (star, f"best: {fitted.line_name(results, best)}"),
-            (ring, f"cheapest that ties: {fitted.line_name(results, cheapest)}"),
+            (star, f"best: {wording.line_name(results, best)}"),
+            (ring, f"cheapest that ties: {wording.line_name(results, cheapest)}"),
             drawing.key(
                 "filled: ties with the best (bars: paired 95% intervals)", linestyle="", marker="o"
             ),
         ]
 
     def _label_costs(self, cost: str) -> None:
-        from matplotlib.ticker import FuncFormatter
-
         ax, costs = self.ax_, self.results[cost]
         paid = costs[costs > 0]
         if len(paid) and paid.max() > 30 * paid.min():
             # X itself costs nothing, which a plain logarithm has no place for.
             first_decade = 10 ** np.floor(np.log10(paid.min()))
             ax.set_xscale("symlog", linthresh=first_decade, linscale=0.3)
-        ax.xaxis.set_major_formatter(FuncFormatter(_cost_text))
+        ax.xaxis.set_major_formatter(_cost_text)
         ax.set_xlabel(_COSTS[cost])
 
 
-def _cost_text(cost: float, _position: int) -> str:
-    return fitted.count_text(cost)
+def _cost_text(cost: float, _position: float) -> str:
+    return wording.count_text(cost)

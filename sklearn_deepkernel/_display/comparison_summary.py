@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from . import fitted
+from . import wording
 from .table import BEST, TIED, SummaryTable, tabulate
 
 
@@ -19,19 +19,19 @@ def summarise_comparison(comparison: Any) -> SummaryTable:
     columns = {
         "network": list(map(str, shown["network"])),
         "layer": shown["layer"].tolist(),
-        "held-out error": fitted.errors_text(comparison, shown["error"], shown["error_se"]),
+        "held-out error": wording.errors_text(comparison, shown["error"], shown["error_se"]),
         "minus best (95%)": ["" if i == best else _difference(comparison, i) for i in lines],
-        "parameters": list(map(fitted.count_text, shown["n_parameters"])),
+        "parameters": list(map(wording.count_text, shown["n_parameters"])),
         "ms a row": [f"{float(f'{ms:.2g}'):g}" for ms in shown["ms_per_row"]],
     }
     unit = " are in points, and" if comparison.task_ == "classification" else ""
     notes = [
         *_verdict(comparison, TIED in marks),
         *(f"No results for {name}. {reason}" for name, reason in comparison.failures_.items()),
-        fitted.rows_note(comparison, comparison.losses_.shape[1]),
+        wording.rows_note(comparison, comparison.losses_.shape[1]),
         f"Differences from the best{unit} have a paired 95% interval. Parameters and milliseconds "
         "are those needed to reach the layer.",
-        fitted.UNSEEN_ROWS,
+        wording.UNSEEN_ROWS,
     ]
     return tabulate(marks, columns, notes, n_names=2)
 
@@ -51,17 +51,17 @@ def _verdict(comparison: Any, has_ties: bool) -> list[str]:
     if not results["beats_baseline"].any():
         has_classes = comparison.task_ == "classification"
         counts = np.unique(model.targets_, return_counts=True)[1] if has_classes else None
-        return fitted.no_signal_notes(comparison, counts)
+        return wording.no_signal_notes(comparison, counts)
     notes = [
-        f"{BEST} Best: {fitted.line_name(results, best)}, by the held-out "
-        f"{fitted.loss_name(comparison)} of {fitted.counted(len(results['layer']), 'layer')}."
+        f"{BEST} Best: {wording.line_name(results, best)}, by the held-out "
+        f"{wording.loss_name(comparison)} of {wording.counted(len(results['layer']), 'layer')}."
     ]
     if has_ties:
         notes.append(f"{TIED} Tied: a paired test of that loss cannot tell it from the best.")
     if cheapest == best:
         notes.append("No cheaper layer ties with it.")
     else:
-        notes.append(f"Cheapest that ties with it: {fitted.line_name(results, cheapest)}.")
-    (error,) = fitted.errors_text(comparison, [comparison.error_], [comparison.error_se_])
-    used = fitted.counted(int(np.count_nonzero(model.layer_weights_)), "layer")
+        notes.append(f"Cheapest that ties with it: {wording.line_name(results, cheapest)}.")
+    (error,) = wording.errors_text(comparison, [comparison.error_], [comparison.error_se_])
+    used = wording.counted(int(np.count_nonzero(model.layer_weights_)), "layer")
     return [*notes, f"best_estimator_ uses {used}. Expect an error of {error} on new rows."]

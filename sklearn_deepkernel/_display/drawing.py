@@ -1,7 +1,7 @@
 """What the displays share: axes, colours, legends, and names that stay text."""
 
-from collections.abc import Collection, Iterator, Sequence
-from itertools import cycle
+import math
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ DISTINCT_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B
 # Users' names are not formulas, whatever `$` or `_` they hold.
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
+_MARKERS = "os^Dv"
 _MOST_NAMES_ON_AN_AXIS = 40
 
 
@@ -42,14 +43,15 @@ def depth_colours(n_layers: int) -> np.ndarray:
     return colormaps["viridis"](np.linspace(0, 0.83, n_layers))
 
 
-def looks() -> Iterator[tuple[str, str]]:
-    """Yield a colour and a marker for each of several networks."""
-    return zip(cycle(DISTINCT_COLOURS), cycle("os^Dv"), strict=False)
+def network_style(index: int) -> dict[str, Any]:
+    """Return the colour and the marker of one of several networks."""
+    colour = DISTINCT_COLOURS[index % len(DISTINCT_COLOURS)]
+    return {"color": colour, "marker": _MARKERS[index % len(_MARKERS)], "markersize": 5}
 
 
 def name_ticks(ax: "Axes", axis: str, names: Sequence[str]) -> None:
     """Write names at 0, 1, 2, ... of the "x" or "y" axis, skipping some if there are too many."""
-    positions = range(0, len(names), -(-len(names) // _MOST_NAMES_ON_AN_AXIS))
+    positions = range(0, len(names), math.ceil(len(names) / _MOST_NAMES_ON_AN_AXIS))
     style: dict[str, Any] = PLAIN_TEXT | ({"fontsize": "small"} if len(names) > 10 else {})
     if axis == "x" and len(names) * max(map(len, names)) > 40:
         style.update(rotation=60, horizontalalignment="right", rotation_mode="anchor")

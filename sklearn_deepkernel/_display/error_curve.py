@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from . import drawing, fitted
+from . import drawing, fitted, wording
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -140,7 +140,7 @@ class ErrorCurveDisplay:
             best_layer=analysis.best_layer_,
             whole_errors=analysis.errors_[rows] if whole else None,
             whole_errors_se=analysis.errors_se_[rows] if whole else None,
-            error_name=fitted.error_name(analysis),
+            error_name=wording.error_name(analysis),
         ).plot(ax, **options)
 
     def plot(
@@ -249,7 +249,7 @@ class ErrorCurveDisplay:
 
     def _name_layers(self, many: bool) -> list[tuple["Artist", str]]:
         """Return the layers' legend entries. Many layers go on a colour bar instead."""
-        dimensions = map(fitted.dimension_label, self.relevant_dimensions, self.dimension_reached)
+        dimensions = map(wording.dimension_label, self.relevant_dimensions, self.dimension_reached)
         labels = [f"{layer} ({d})" for layer, d in zip(self.layers, dimensions, strict=True)]
         entries = list(zip(self.lines_, labels, strict=True))
         if not many:

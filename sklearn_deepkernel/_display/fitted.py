@@ -1,21 +1,12 @@
-"""Reading a fitted analysis or comparison, and putting its figures into words."""
+"""Reading a fitted analysis or comparison."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 PAPERS_DIMENSION = 10
-UNSEEN_ROWS = "The errors hold for new rows only if the network never saw these rows' labels."
-
-_HELD_OUT = {
-    "rows": "",
-    "copies": " Copies of a row were held out together.",
-    "groups": " The rows of a group were held out together.",
-    "sentences": " The tokens of a sentence were held out together.",
-    "splits": " They were held out by the splits of cv.",
-}
 
 
 def check_fitted(
@@ -45,18 +36,6 @@ def layer_rows(analysis: Any, layers: str | Sequence[str] | None) -> list[int]:
     return [known.index(name) for name in names]
 
 
-def error_name(analysis: Any) -> str:
-    """Say what the analysis's errors measure."""
-    if analysis.task_ == "regression":
-        return "Mean squared error"
-    return "Error rate" if analysis.class_weight is None else "Class-weighted error rate"
-
-
-def dimension_label(dimension: int, reached: bool) -> str:
-    """Write a relevant dimension, as a lower bound if the search ended too early to find it."""
-    return f"d {'=' if reached else '≥'} {dimension}"
-
-
 def lowest_points(analysis: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the d and the training error where each curve is lowest."""
     j = analysis.cv_errors_.argmin(axis=1)
@@ -69,62 +48,3 @@ def lowest_points(analysis: Any) -> tuple[np.ndarray, np.ndarray]:
 def ties(analysis: Any) -> np.ndarray:
     """Tell which layers tie with the best. A pickle of 0.1.0 does not know."""
     return getattr(analysis, "tied_with_best_", np.zeros(len(analysis.layers_), dtype=bool))
-
-
-def loss_name(analysis: Any) -> str:
-    """Say what layers were chosen by."""
-    return "log loss" if analysis.task_ == "classification" else "squared error"
-
-
-def line_name(results: Mapping[str, Any], line: int) -> str:
-    """Name a line of a comparison's results."""
-    return f"{results['network'][line]} at {results['layer'][line]}"
-
-
-def error_text(analysis: Any, error: float) -> str:
-    """Write an error rate in per cent, and a squared error to three digits."""
-    return f"{error:.1%}" if analysis.task_ == "classification" else f"{error:.3g}"
-
-
-def errors_text(
-    analysis: Any, errors: Iterable[float], standard_errors: Iterable[float]
-) -> list[str]:
-    """Write each error with its standard error."""
-    pairs = zip(errors, standard_errors, strict=True)
-    return [" ± ".join(error_text(analysis, value) for value in pair) for pair in pairs]
-
-
-def count_text(count: float) -> str:
-    """Write a large number briefly, as 22.7M."""
-    rounded = float(f"{count:.3g}")
-    power = sum(rounded >= 1000**k for k in (1, 2, 3))
-    return f"{rounded / 1000**power:g}{['', 'k', 'M', 'B'][power]}"
-
-
-def counted(count: int, noun: str) -> str:
-    """Write a number with its noun."""
-    return f"{count:,} {noun}{'s' * int(count != 1)}"
-
-
-def rows_note(analysis: Any, n_rows: int) -> str:
-    """Say what was judged, what was held out together, and what the baseline is."""
-    held_out = getattr(analysis, "held_out_", "rows")
-    rows = counted(n_rows, "token" if held_out == "sentences" else "row")
-    classes = getattr(analysis, "classes_", None)
-    task = "with real targets" if classes is None else f"in {len(classes)} classes"
-    return (
-        f"{rows} {task}.{_HELD_OUT[held_out]} {error_name(analysis)} ± one standard error; a "
-        f"constant answer has {error_text(analysis, analysis.baseline_error_)}."
-    )
-
-
-def no_signal_notes(analysis: Any, class_counts: np.ndarray | None) -> list[str]:
-    """Say that nothing was found, and what may have hidden it."""
-    notes = ["No layer beats the baseline of a constant answer, so the best layer means little."]
-    unbalanced = class_counts is not None and class_counts.max() > 2 * class_counts.min()
-    if unbalanced and analysis.class_weight is None:
-        notes.append(
-            "The classes are unbalanced, so a good layer can tie with always guessing the "
-            "largest. Set class_weight='balanced' to tell them apart."
-        )
-    return notes

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .._utils.checks import check_count
-from . import drawing, fitted
+from . import drawing, fitted, wording
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -118,7 +118,7 @@ class LayerProfileDisplay:
         LayerProfileDisplay
         """
         names, analyses = _named_analyses(analysis)
-        error_names = sorted({fitted.error_name(one) for one in analyses})
+        error_names = sorted({wording.error_name(one) for one in analyses})
         if len(error_names) > 1:
             raise ValueError(f"These analyses measure different things: {error_names}.")
         check_count("n_components", n_components, also=["auto"])
@@ -173,15 +173,14 @@ class LayerProfileDisplay:
 
         self.lines_, stars = [], []
         train_errors = self.train_errors if train else None
-        for index, (colour, marker) in zip(range(len(self.names)), drawing.looks(), strict=False):
-            errors = self.cv_errors[index]
+        for index, errors in enumerate(self.cv_errors):
             line = drawing.draw_bounds(
                 ax,
                 np.arange(len(errors)),
                 errors,
                 self.cv_errors_se[index],
                 None if train_errors is None else train_errors[index],
-                drawing.line_style({"color": colour, "marker": marker, "markersize": 5}, style),
+                drawing.line_style(drawing.network_style(index), style),
             )
             self.lines_.append(line)
             if self.best_layers is not None:

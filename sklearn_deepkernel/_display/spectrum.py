@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from . import drawing, fitted
+from . import drawing, fitted, wording
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -154,7 +154,7 @@ class SpectrumDisplay:
             ax.set_yscale("log")
         ax.set_ylabel(_SHARE)
         ax.set_title(self.layers[0], **drawing.PLAIN_TEXT)
-        label = fitted.dimension_label(dimension, self.dimension_reached[0])
+        label = wording.dimension_label(dimension, self.dimension_reached[0])
         relevant = drawing.key(f"relevant components ({label})", color=_BLUE, linewidth=5)
         drawing.add_legend(ax, [relevant, (bed, "noise bed")], loc="upper right")
         return bars

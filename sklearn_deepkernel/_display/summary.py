@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from . import fitted
+from . import fitted, wording
 from .table import BEST, TIED, SummaryTable, tabulate
-
-__all__ = ["SummaryTable", "summarise"]
 
 _POOLINGS = {
     "flatten": "Flattened, with every value kept",
@@ -26,13 +24,13 @@ def summarise(analysis: Any) -> SummaryTable:
     marks[analysis.best_index_] = BEST
     columns = {
         "layer": layers,
-        "held-out error": fitted.errors_text(analysis, analysis.errors_, analysis.errors_se_),
+        "held-out error": wording.errors_text(analysis, analysis.errors_, analysis.errors_se_),
         **(_early_errors if analysis.whole_kernel_ else _lowest_points)(analysis),
         "relevant dimension": [_dimension(analysis, i) for i in range(len(layers))],
     }
     notes = [
         *_verdict(analysis, TIED in marks),
-        fitted.rows_note(analysis, len(analysis.targets_)),
+        wording.rows_note(analysis, len(analysis.targets_)),
         *_method(analysis),
         *_reading(analysis),
     ]
@@ -42,15 +40,15 @@ def summarise(analysis: Any) -> SummaryTable:
 def _early_errors(analysis: Any) -> dict[str, list[str]]:
     """Show how simple the task is by the curves at one small number of components."""
     j = np.abs(analysis.dims_ - fitted.PAPERS_DIMENSION).argmin()
-    errors = [fitted.error_text(analysis, error) for error in analysis.cv_errors_[:, j]]
-    return {f"with only {fitted.counted(analysis.dims_[j], 'component')}": errors}
+    errors = [wording.error_text(analysis, error) for error in analysis.cv_errors_[:, j]]
+    return {f"with only {wording.counted(analysis.dims_[j], 'component')}": errors}
 
 
 def _lowest_points(analysis: Any) -> dict[str, list[str]]:
     dims, errors = fitted.lowest_points(analysis)
     return {
         "components used": list(map(str, dims)),
-        "training error": [fitted.error_text(analysis, error) for error in errors],
+        "training error": [wording.error_text(analysis, error) for error in errors],
     }
 
 
@@ -66,15 +64,15 @@ def _dimension(analysis: Any, i: int) -> str:
 
 def _verdict(analysis: Any, has_ties: bool) -> list[str]:
     if not analysis.beats_baseline_.any():
-        return fitted.no_signal_notes(analysis, analysis.class_counts_)
+        return wording.no_signal_notes(analysis, analysis.class_counts_)
     if analysis.whole_kernel_:
-        reason = f"by its held-out {fitted.loss_name(analysis)}"
+        reason = f"by its held-out {wording.loss_name(analysis)}"
     else:
         d = analysis.best_n_components_
         error = analysis.cv_errors_[analysis.best_index_, analysis.dims_ == d][0]
         reason = (
-            f"with {fitted.counted(d, 'component')} and sigma = {analysis.best_sigma_:.3g} "
-            f"({fitted.error_text(analysis, error)}): the fewest within one standard error of the "
+            f"with {wording.counted(d, 'component')} and sigma = {analysis.best_sigma_:.3g} "
+            f"({wording.error_text(analysis, error)}): the fewest within one standard error of the "
             "lowest error"
         )
     notes = [f"{BEST} Best: {analysis.best_layer_}, {reason}."]
@@ -91,7 +89,7 @@ def _method(analysis: Any) -> list[str]:
     if not analysis.whole_kernel_:
         notes.append(
             "Each error is the lowest that a linear model reached on at most "
-            f"{fitted.counted(analysis.dims_[-1], 'kernel principal component')}. With all of "
+            f"{wording.counted(analysis.dims_[-1], 'kernel principal component')}. With all of "
             "them, as by default, a layer may do much better."
         )
     interval = " (and its 95% interval)" * hasattr(analysis, "relevant_dimension_intervals_")
@@ -120,7 +118,7 @@ def _reading(analysis: Any) -> list[str]:
     if analysis.train_network:
         notes.append("The template was trained on the other rows, so these are held out.")
     elif analysis.module_ is not None:
-        notes.append(fitted.UNSEEN_ROWS)
+        notes.append(wording.UNSEEN_ROWS)
     return notes
 
 

@@ -1,5 +1,7 @@
 """The output layer: which one it is, what follows it, and how its outputs stand for y."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy.special import expit, logit, softmax
@@ -25,12 +27,16 @@ def output_columns(targets: Targets, n_outputs: int) -> np.ndarray | None:
     Two classes may share one logit. Where there are outputs to spare, whole-number labels are
     their indices, as in training: a fold may lack a class.
     """
-    classes, count = targets.classes, count_outputs(targets)
-    if count == n_outputs or (classes is not None and (count, n_outputs) == (2, 1)):
-        return np.arange(count)
-    if classes is not None and classes.dtype.kind in "iuf":
-        return classes.astype(np.int64) if np.isin(classes, range(n_outputs)).all() else None
-    return None
+    if targets.classes is not None:
+        return _class_columns(targets.classes, n_outputs)
+    return np.arange(n_outputs) if count_outputs(targets) == n_outputs else None
+
+
+def _class_columns(classes: np.ndarray, n_outputs: int) -> np.ndarray | None:
+    if len(classes) == n_outputs or (len(classes), n_outputs) == (2, 1):
+        return np.arange(len(classes))
+    are_indices = classes.dtype.kind in "iuf" and np.isin(classes, range(n_outputs)).all()
+    return classes.astype(np.int64) if are_indices else None
 
 
 def find_head(
@@ -46,7 +52,8 @@ def find_head(
         return None
     # Of a wide and a deep path that are added, the deep one can say more.
     last = ([name for name in ends if not is_shortcut(name)] or ends)[-1]
-    n_outputs, wiring = len(probe.module.get_submodule(last).weight), wirings[last]  # type: ignore[arg-type]
+    layer: Any = probe.module.get_submodule(last)
+    n_outputs, wiring = len(layer.weight), wirings[last]
     is_activated = wiring.activation not in (None, "softmax", "log_softmax")
     if is_activated and n_outputs not in (1, count_outputs(targets)):
         return None
@@ -73,12 +80,12 @@ def slope_after(probe: ShapeProbe, head: str, *, is_classes: bool) -> tuple[Tens
     They are measured with the head held at constants. That shows a change of units, a
     temperature or a sign, whichever way it is written.
     """
-    layer = probe.module.get_submodule(head)
-    n_outputs = len(layer.weight)  # type: ignore[arg-type]
+    layer: Any = probe.module.get_submodule(head)
+    n_outputs = len(layer.weight)
 
     def answer(values: Tensor) -> Tensor:
         def hold(_: object, __: object, output: Tensor) -> Tensor:
-            trailing = [1] * (layer.weight.ndim - 2)  # type: ignore[operator]
+            trailing = [1] * (layer.weight.ndim - 2)
             return values.to(output).view(-1, *trailing).expand_as(output).clone()
 
         with layer.register_forward_hook(hold):
@@ -89,16 +96,17 @@ def slope_after(probe: ShapeProbe, head: str, *, is_classes: bool) -> tuple[Tens
         return output if is_classes else before_activation(output, wirings[head].activation)
 
     ramp = torch.linspace(0.5, 1, n_outputs, dtype=torch.float64, device="cpu")
-    at_0, at_ramp, at_other = map(answer, (0 * ramp, ramp, 2 * ramp.flip(0)))
+    other = 2 * ramp.flip(0)
+    at_0, at_ramp, at_other = map(answer, (0 * ramp, ramp, other))
     if at_0.shape[1] == n_outputs:
         slope = (at_ramp - at_0).mean(0) / ramp
-        errors = at_other - at_0 - 2 * ramp.flip(0) * slope
+        errors = at_other - at_0 - other * slope
         if slope.all() and (errors.abs() <= 0.05 * slope.abs() + 1e-5 * at_0.abs()).all():
             return slope, at_0[0] * torch.allclose(*at_0)
+    elif is_classes:
+        return torch.ones_like(ramp), 0 * ramp
     if is_classes:  # Any monotone function keeps the classes' order, or reverses it.
-        steps = 2 * ramp.flip(0) - ramp
-        if at_0.shape[1] != n_outputs:
-            return torch.ones_like(ramp), 0 * ramp
+        steps = other - ramp
         steps -= steps.mean() * (n_outputs > 1)
         slope = (at_other - at_ramp).mean(0) @ steps / (steps @ steps)
         if slope.isfinite() and slope != 0:
@@ -110,19 +118,25 @@ def slope_after(probe: ShapeProbe, head: str, *, is_classes: bool) -> tuple[Tens
 
 
 def spread_over_outputs(
-    weight: Tensor, bias: Tensor, columns: np.ndarray, n_outputs: int, n_rows: int
+    weight: Tensor, bias: Tensor, targets: Targets, n_outputs: int, n_rows: int
 ) -> tuple[Tensor, Tensor]:
     """Arrange a readout as the last layer's weights. A class that was not seen is unlikely."""
-    if n_outputs < len(columns):
+    if n_outputs < len(weight):  # Two classes share one logit.
         return weight.diff(dim=0), bias.diff()
+    columns = output_columns(targets, n_outputs)
     all_weights = weight.mean(0).repeat(n_outputs, 1)
     all_biases = (bias.mean() - np.log(n_rows)).repeat(n_outputs)
     all_weights[columns], all_biases[columns] = weight, bias
     return all_weights, all_biases
 
 
-def class_probabilities(outputs: np.ndarray, columns: np.ndarray, link: str | None) -> np.ndarray:
-    """Return the probabilities of the classes that these columns of the outputs stand for."""
+def class_probabilities(outputs: np.ndarray, classes: np.ndarray, link: str | None) -> np.ndarray:
+    """Return each class's probability, from outputs that have been through the link."""
+    if (columns := _class_columns(classes, outputs.shape[1])) is None:
+        raise ValueError(
+            f"The network has {outputs.shape[1]} outputs, which cannot stand for "
+            f"{len(classes)} classes. Fit a model on the output of transform instead."
+        )
     outputs = outputs.astype(np.float64)
     if outputs.shape[1] == 1:
         positive = outputs if link == "sigmoid" else expit(outputs)

@@ -12,9 +12,10 @@ from torch import Generator, Tensor
 from .._deep.fitted_weights import fitted_weights
 from .._deep.landmark_weights import sampled_weights
 from .._deep.objectives import Objective, objective_for
-from .._deep.pooled_weights import pooled_filters, principal_filters, whitening
+from .._deep.pooled_weights import fit_whitening, pooled_filters, principal_filters
 from .._utils.targets import Targets
-from .reading import LayerInputReader, fan_in, random_vectors, whitened_lattice
+from .patches import fan_in, random_vectors, whitened_lattice
+from .reading import LayerInputReader
 from .responses import Response
 from .wiring import Wiring
 
@@ -52,13 +53,12 @@ class HiddenLayer:
     def fitted(self, rows: Tensor, response: Response, *, first: bool) -> tuple[Tensor, Tensor]:
         """Solve for a layer that gets one vector from each row."""
         objective = self._objective(len(rows), rows)
-        options: Any = {"center": self.center, "thresholds": self.thresholds, "rescale": first}
-
-        def solve(group: Tensor, n_units: int) -> tuple[Tensor, Tensor]:
-            problem = group, objective, n_units, response.features
-            return fitted_weights(*problem, self.generator, **options)
-
-        return self._by_group(rows, solve)
+        solve = partial(
+            fitted_weights, rescale=first, center=self.center, thresholds=self.thresholds
+        )
+        return self._by_group(
+            rows, lambda group, n: solve(group, objective, n, response.features, self.generator)
+        )
 
     def filters(
         self, patches: Tensor, n_rows: int, wiring: Wiring, sizes: list[int], grid: list[int]
@@ -72,16 +72,18 @@ class HiddenLayer:
 
         def make(group: Tensor, n_units: int) -> tuple[Tensor, Tensor]:
             n_axes = max(n_units, _FEWEST_AXES)
-            frame = whitening(group, n_axes, power, self.generator, center=self.center)
-            filters = principal_filters(frame.variances, n_units, activated, self.generator)
+            whitening = fit_whitening(group, n_axes, power, self.generator, center=self.center)
+            filters = principal_filters(whitening.variances, n_units, activated, self.generator)
             if n_rows:
-                pooling = partial(whitened_lattice, self.layer, frame, counts)
+                pooling = partial(whitened_lattice, self.layer, whitening, counts)
                 cells = self.reader.read(self.name, n_rows, lambda x: _by_cell(pooling(x), grid))
-                cells = cells.view(n_rows, math.prod(grid), -1, len(frame.axes))
-                problem = cells, self._objective(n_rows, cells), filters, frame.variances
-                filters = pooled_filters(*problem, thresholds=self.thresholds)
-            weight = filters[:, :-1] @ frame.axes
-            return weight, filters[:, -1] - weight @ frame.mean
+                cells = cells.view(n_rows, math.prod(grid), -1, len(whitening.axes))
+                objective = self._objective(n_rows, cells)
+                filters = pooled_filters(
+                    cells, objective, filters, whitening.variances, thresholds=self.thresholds
+                )
+            weight = filters[:, :-1] @ whitening.axes
+            return weight, filters[:, -1] - weight @ whitening.mean
 
         return self._by_group(patches, make)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._layers.probe import ShapeProbe
 from .._layers.tracing import Site
-from .reading import fan_in
+from .patches import fan_in
 from .wiring import Wiring
 
 _TOKENS = 16

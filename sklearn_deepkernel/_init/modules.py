@@ -1,4 +1,4 @@
-"""Building the default network, and handing results back to the user's own."""
+"""Building the default network, and writing weights into layers."""
 
 import itertools
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Generator, nn
+from torch import Generator, Tensor, nn
 
 from .._inputs.tables import PLAIN, Batch
 from .._utils import memory
@@ -34,6 +34,29 @@ def mlp(
         for tensor in layers[-2].parameters():  # torch's default, from our own generator.
             nn.init.uniform_(tensor, -(shape[0] ** -0.5), shape[0] ** -0.5, generator)
     return nn.Sequential(*layers[:-1]).eval()
+
+
+def weight_name(layer: str) -> str:
+    """Return the name of a layer's weight among the module's parameters."""
+    return f"{layer}.weight".lstrip(".")
+
+
+def has_bias(layer: Any) -> bool:
+    """Tell whether the layer has a bias that may be set."""
+    return layer.bias is not None and layer.bias.requires_grad
+
+
+@torch.no_grad()
+def assign(layer: Any, weight: Tensor, bias: Tensor) -> None:
+    """Write weights that have a row for each unit, and the biases if they may be set."""
+    layer.weight.copy_(weight.reshape(layer.weight.shape))
+    if has_bias(layer):
+        layer.bias.copy_(bias)
+
+
+def set_to_zero(layer: Any) -> None:
+    """Make a layer add nothing to what it joins."""
+    assign(layer, torch.zeros_like(layer.weight), layer.weight.new_zeros(()))
 
 
 @torch.no_grad()

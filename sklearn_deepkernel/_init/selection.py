@@ -8,10 +8,10 @@ from torch import nn
 from .._layers.names import select_modules
 from .._layers.probe import ShapeProbe
 from .._layers.tracing import Site
+from .modules import weight_name
 from .wiring import SETTABLE, Wiring
 
 UNSELECTED = "not in layers"
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def choose_layers(
@@ -34,7 +34,7 @@ def choose_layers(
         if weight is None:
             return "its weight is computed from other parameters"
         if not weight.requires_grad:
-            return kept.get(f"{name}.weight".lstrip("."), "frozen")
+            return kept.get(weight_name(name), "frozen")
         if uses[id(weight)] > 1:
             return "its weight is shared with another module"
         if name not in wirings:
@@ -52,23 +52,3 @@ def choose_layers(
         reasons = "".join(f"\n- {name}: {why}" for name, why in list(skipped.items())[:10])
         raise ValueError(f"The network has no Linear or Conv layer that can be set.{reasons}")
     return chosen, skipped
-
-
-def with_batch_norms(probe: ShapeProbe, chosen: list[str], skipped: dict[str, str]) -> list[str]:
-    """Add the batch normalisations whose statistics must follow the new weights.
-
-    Otherwise the network would compute one function in eval mode and another in training.
-    Those of a backbone that is kept, ahead of the first layer to set, stay as they are.
-    """
-    order = list(dict.fromkeys(site.module for site in probe.trace.calls if site.module))
-    parts = {name: probe.module.get_submodule(name) for name in order}
-    ahead = order[: order.index(chosen[0])] if chosen[0] else []
-    if any(name in skipped and not isinstance(parts[name], BATCH_NORMS) for name in ahead):
-        order = order[len(ahead) :]
-
-    def follows(name: str) -> bool:
-        part = parts[name]
-        tracks = isinstance(part, BATCH_NORMS) and part.track_running_stats
-        return tracks and all(parameter.requires_grad for parameter in part.parameters())
-
-    return [name for name in order if name in chosen or follows(name)] or chosen

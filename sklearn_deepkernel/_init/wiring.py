@@ -50,25 +50,25 @@ class Wiring:
 
 def trace_wiring(probe: ShapeProbe) -> tuple[dict[str, Wiring], Any]:
     """Return the wiring of each Linear or Conv layer in execution order, and the output."""
-    follower = _Follower()
+    tracer = _WiringTracer()
     handles = [
-        layer.register_forward_hook(partial(follower.start, name))
+        layer.register_forward_hook(partial(tracer.start, name))
         for name, layer in probe.module.named_modules()
         if isinstance(layer, SETTABLE)
     ]
     inputs = probe.feeder.cast(probe.sample)
     try:
-        with follower:
+        with tracer:
             output = probe.feeder.call(inputs)
     finally:
         for handle in handles:
             handle.remove()
-    for name, _ in follower.sources(main_tensor(output)):
-        follower.wirings[name].reaches_output = True
-    return follower.wirings, main_tensor(output)
+    for name, _ in tracer.sources(main_tensor(output)):
+        tracer.wirings[name].reaches_output = True
+    return tracer.wirings, main_tensor(output)
 
 
-class _Follower(TorchFunctionMode):
+class _WiringTracer(TorchFunctionMode):
     """Marks each tensor with the layers that it comes from, and whether it was activated since."""
 
     def __init__(self) -> None:
