@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._base import NetworkEstimator
 from ._inputs.tables import ITEMS
-from ._layers.extractor import LayerExtractor, check_one_layer
+from ._layers.extractor import LayerExtractor
 from ._layers.matrices import matrix_sites
 from ._layers.names import name_sites
 from ._layers.plans import input_tensor
@@ -84,7 +84,6 @@ class LayerActivations(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Networ
     def fit(self, X: Any, y: Any = None) -> Self:
         """Copy the network, and settle how the layer is read. Only a template uses y."""
         extractor = self._new_extractor(self.layer)
-        check_one_layer(self.layer)
         self._keep_extractor(extractor.fit(self._validate(X, reset=True), y))
         return self
 
@@ -92,7 +91,6 @@ class LayerActivations(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Networ
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
         """Fit, and return the activations, with shape (n_samples, width)."""
         extractor = self._new_extractor(self.layer)
-        check_one_layer(self.layer)
         reading = extractor.fit_read(self._validate(X, reset=True), y, in_order=True)
         self._keep_extractor(extractor)
         return _only_layer(reading.activations).copy()  # It may be X's memory, or the cache's.

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.io.wavfile
 from torch import Tensor
 
-from .._utils.arrays import to_numpy
+from .conversion import as_array
 from .raw import Rows, local_path, naming_row, refuse_row
 from .tables import Labels, Table
 
@@ -24,7 +24,7 @@ def extracted_audio(rows: Rows, positions: Sequence[int], extractor: Any) -> Ite
     options = {"return_attention_mask": True} if window else {}
     for position in positions:
         with naming_row(position):
-            waveform = to_waveform(rows[position], rate)
+            waveform = _to_waveform(rows[position], rate)
             inputs = extractor([waveform], sampling_rate=rate, return_tensors="pt", **options)
         cut = {f"{window / rate:g} seconds": int(len(waveform) > window)} if window else {}
         yield Table(dict(inputs), cut=cut)
@@ -32,7 +32,7 @@ def extracted_audio(rows: Rows, positions: Sequence[int], extractor: Any) -> Ite
 
 def longer_clip(rows: Rows, extractor: Any) -> Iterator[Table]:
     """Yield a clip of another length than the first, which shows the layers' axes of time."""
-    clip = to_waveform(rows[0], extractor.sampling_rate)
+    clip = _to_waveform(rows[0], extractor.sampling_rate)
     longer = np.resize(clip, len(clip) + min(len(clip), extractor.sampling_rate))
     yield from extracted_audio([longer], [0], extractor)
 
@@ -46,12 +46,12 @@ def check_not_rates(labels: Labels) -> None:
         )
 
 
-def to_waveform(row: Any, rate: int) -> np.ndarray:
+def _to_waveform(row: Any, rate: int) -> np.ndarray:
     """Return one channel of float32 samples at this rate. A row that states none has it already."""
     samples, stated = _samples_and_rate(row)
     if not isinstance(samples, np.ndarray | Tensor | list | tuple):
         raise refuse_row(samples, "a waveform, a (waveform, rate) pair or a WAV file's path")
-    waveform = _to_floats(to_numpy(samples) if isinstance(samples, Tensor) else np.asarray(samples))
+    waveform = _to_floats(as_array(samples))
     if waveform.ndim == 2 and 0 < min(waveform.shape) <= _MOST_CHANNELS:
         waveform = waveform.mean(axis=int(np.argmin(waveform.shape)))
     if waveform.ndim != 1 or waveform.size == 0:

@@ -11,21 +11,25 @@ import numpy as np
 import torch
 from torch import nn
 
-from .tables import Batch, Labels, Table
+from .tables import Batch, Labels, Table, shapes
 
 # Rows that are prepared once more, only to be looked at.
 _EXAMPLES = 32
 
 
 class Chunked(ABC):
-    """Consecutive tables, which may differ in shape. It is read like a `Table`."""
+    """Consecutive tables, which may differ in shape. It is read like a `Table`.
+
+    `identify` gives the fingerprints of raw rows. Without it, the tables' rows are hashed.
+    """
 
     n_rows: int | None
     exact = False
     """Whether `n_rows` is sure to be the number of rows that come."""
     labels: Labels = None
 
-    def __init__(self) -> None:
+    def __init__(self, identify: Callable[[], np.ndarray] | None = None) -> None:
+        self._identify = identify
         self._convert: Callable[[Table], Table] = lambda table: table
         self._fingerprints: list[np.ndarray] = []
 
@@ -65,7 +69,9 @@ class Chunked(ABC):
         for table in self.tables(size):
             cut.update(table.cut)
             n_rows += table.n_rows
-            self._note(table := self._convert(table))
+            table = self._convert(table)
+            if self._identify is None:
+                self._fingerprints.append(table.fingerprints())
             yield from table.batches(size)
         for limit, count in (+cut).items():
             warnings.warn(
@@ -74,12 +80,9 @@ class Chunked(ABC):
                 stacklevel=2,
             )
 
-    def _note(self, table: Table) -> None:
-        self._fingerprints.append(table.fingerprints())
-
     def fingerprints(self) -> np.ndarray:
         """Return a number for each row that has been read, which is equal for equal rows."""
-        return np.concatenate(self._fingerprints)
+        return self._identify() if self._identify else np.concatenate(self._fingerprints)
 
     def content(self) -> Any:
         """Return what determines the rows, for a cache key, or None if they may change unseen."""
@@ -90,13 +93,13 @@ class Chunked(ABC):
         return module
 
 
-class Prepared(Chunked):
+class LazyRows(Chunked):
     """Rows that a function makes from their positions, as often as they are read.
 
-    The positions are a range only where the rows are read, and not just looked at. `identify`
-    gives the fingerprints of the raw rows. `settings` gives all else that the function depends on,
-    and is None where that is not known, as for rows that name files. `possible` are rows of other
-    shapes than the first, which X or later rows may have.
+    The positions are a range only where the rows are read, and not just looked at. `settings`
+    gives all that the function depends on besides the raw rows, and is None where that is not
+    known, as for rows that name files. `possible` are rows of other shapes than the first, which X
+    or later rows may have.
     """
 
     n_rows: int
@@ -110,10 +113,9 @@ class Prepared(Chunked):
         settings: Callable[[], Any] | None = None,
         possible: Iterable[Table] = (),
     ) -> None:
-        super().__init__()
+        super().__init__(identify)
         self.n_rows, self._prepare = n_rows, prepare
-        self._identify, self._settings = identify, settings
-        self._possible = possible
+        self._settings, self._possible = settings, possible
         self._ends: list[Table] = []
 
     def tables(self, size: int) -> Iterator[Table]:
@@ -128,17 +130,5 @@ class Prepared(Chunked):
         tables = itertools.chain(self._ends, self._prepare(list(others)))
         return map(self._convert, tables)
 
-    def _note(self, table: Table) -> None:
-        if self._identify is None:
-            super()._note(table)
-
-    def fingerprints(self) -> np.ndarray:
-        return super().fingerprints() if self._identify is None else self._identify()
-
     def content(self) -> Any:
         return None if self._settings is None else (self.fingerprints(), self._settings())
-
-
-def shapes(batch: Batch) -> dict[str, tuple[int, ...]]:
-    """Return the shape of a row of each input."""
-    return {name: tuple(tensor.shape[1:]) for name, tensor in batch.items()}

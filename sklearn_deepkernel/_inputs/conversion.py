@@ -63,10 +63,10 @@ def table_of(entries: dict[str, Any], labels: Labels, aside: dict[str, Any]) -> 
 
 def is_ragged(value: Any) -> bool:
     """Tell a list or column of arrays that differ in shape."""
-    return odd_row(value) > 0
+    return first_uneven_row(value) > 0
 
 
-def odd_row(value: Any) -> int:
+def first_uneven_row(value: Any) -> int:
     """Return the first row of a list or column of arrays whose shape is another, or else 0."""
     value = as_list(value)
     if not isinstance(value, list | tuple) or not value or np.isscalar(value[0]):
@@ -81,7 +81,7 @@ def _shape(row: Any) -> tuple[int, ...]:
     return getattr(row, "shape", ())
 
 
-def rows_of(
+def single_rows(
     entries: dict[str, Any], labels: Labels, aside: dict[str, Any], positions: Iterable[int]
 ) -> Iterator[Table]:
     """Yield a table for each of these rows, where they differ in shape. None is padded."""
@@ -176,22 +176,22 @@ def as_list(value: Any) -> Any:
     if isinstance(value, Tensor) or getattr(value, "shape", (0, 0))[1:] not in ((), (1,)):
         return value
     cells = np.asarray(value)
-    return (
-        list(cells.ravel())
-        if cells.dtype == object and cells.size and np.ndim(cells.flat[0])
-        else value
-    )
+    nested = cells.dtype == object and cells.size and np.ndim(cells.flat[0])
+    return list(cells.ravel()) if nested else value
+
+
+def as_array(value: Any) -> np.ndarray:
+    """Do as ``np.asarray``, also for a tensor on any device or of any dtype."""
+    return to_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
 
 
 def _to_array(value: Any) -> np.ndarray:
     value = as_list(value)
-    if isinstance(value, Tensor):
-        return to_numpy(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         return np.stack([to_numpy(row) for row in value])
     if isinstance(value, list | tuple) and value and scipy.sparse.issparse(value[0]):
         return scipy.sparse.vstack(value).toarray()
-    return np.asarray(value)
+    return as_array(value)
 
 
 def to_labels(value: Any) -> Labels:

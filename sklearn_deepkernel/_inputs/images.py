@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._utils.arrays import to_numpy
 from .._utils.memory import block_rows
+from .conversion import as_array
 from .raw import Rows, local_path, naming_row, refuse_row
 from .tables import Table
 
@@ -23,12 +23,11 @@ def processed_images(
     rows: Rows, positions: Sequence[int], processor: Any, n_channels: int
 ) -> Iterator[Table]:
     """Process only neighbours of one size together, so that none is padded to that of another."""
+    mode = "L" if n_channels == 1 else "RGB"
 
     def read(position: int) -> tuple[int, np.ndarray]:
         with naming_row(position):
-            return position, np.atleast_3d(
-                to_image(rows[position], "L" if n_channels == 1 else "RGB")
-            )
+            return position, np.atleast_3d(_to_image(rows[position], mode))
 
     for shape, alike in itertools.groupby(map(read, positions), lambda row: row[1].shape):
         size = min(_MOST_AT_ONCE, block_rows(8 * math.prod(shape)))
@@ -52,7 +51,7 @@ def is_image(row: Any) -> bool:
     return os.path.splitext(row)[1].lower() in Image.registered_extensions()
 
 
-def to_image(row: Any, mode: str) -> Any:
+def _to_image(row: Any, mode: str) -> Any:
     """Return a PIL image with 8 bits a channel, upright, and on white where it is transparent."""
     from PIL import Image, ImageOps
 
@@ -76,7 +75,7 @@ def to_image(row: Any, mode: str) -> Any:
 
 
 def _channels_last(row: Any) -> np.ndarray:
-    pixels = to_numpy(row) if isinstance(row, Tensor) else np.asarray(row)
+    pixels = as_array(row)
     if pixels.ndim == 3 and pixels.shape[2] not in _CHANNELS:
         pixels = np.moveaxis(pixels, 0, 2)
     if pixels.size == 0 or pixels.ndim < 2 or pixels.shape[2:] not in [(), *zip(_CHANNELS)]:

@@ -4,7 +4,6 @@ The positions of the items stand in for them until ``forward`` is called. Unlike
 positions can be picked and repeated, which is how each layer's rows are found.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,14 +46,12 @@ def positions_of(loader: Any) -> Iterator[tuple[dict[str, np.ndarray], Any]]:
 
 def feed_objects(module: nn.Module, loader: Any) -> nn.Module:
     """Make the module take positions, and give ``forward`` those items as the loader joins them."""
-    weights = itertools.chain(module.parameters(), module.buffers())
-    device = next((tensor.device for tensor in weights), "cpu")
     parameters = Signature.of(module).names
 
-    def moved(value: Any) -> Any:
-        return value.to(device) if hasattr(value, "to") else value
-
     def swap(_: nn.Module, args: tuple[Tensor], kwargs: Any) -> tuple[Any, Any]:
+        def moved(value: Any) -> Any:
+            return value.to(args[0].device) if hasattr(value, "to") else value
+
         inputs, _ = _collated(loader, args[0].tolist())
         if not isinstance(inputs, Mapping):
             return (moved(inputs),), {}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import data
 
 from .audio import check_not_rates, extracted_audio, longer_clip
-from .chunks import Prepared
+from .chunks import LazyRows
 from .conversion import is_dict
 from .images import processed_images
 from .raw import as_rows, raw_fingerprints
@@ -57,11 +57,11 @@ def open_raw(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -
     """Wrap X for its processor, or return None if it has been through that already."""
     kind = kind_of(processor)
 
-    def process(rows: Any) -> Prepared | None:
+    def process(rows: Any) -> LazyRows | None:
         raw = is_raw(rows, text=kind not in ("images", "audio"))
         return _processed(rows, processor, module, roles) if raw else None
 
-    def process_items(rows: Any) -> Prepared | None:
+    def process_items(rows: Any) -> LazyRows | None:
         # Tensors of floats come from an image dataset's own transform, which has scaled them.
         ready = kind == "images" and not is_dict(rows) and isinstance(rows[0], Tensor)
         return None if ready and rows[0].is_floating_point() else process(rows)
@@ -77,7 +77,7 @@ def open_raw(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -
     return stream
 
 
-def _processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> Prepared:
+def _processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any]) -> LazyRows:
     """Wrap raw rows. The form of text is noted in `roles`, or taken from there if it is known."""
     if is_dict(X):
         clips = as_rows(X.get("array", X.get("raw")))
@@ -108,7 +108,7 @@ def _processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any])
             return pickle.dumps([processor.prompts, processor.max_seq_length, options[1:]])
         return pickle.dumps(options)
 
-    return Prepared(
+    return LazyRows(
         len(rows),
         lambda positions: prepare(rows, positions, *options),
         functools.cache(lambda: raw_fingerprints(rows)),

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._cache import row_fingerprints
 from .._utils.arrays import to_numpy
-from .conversion import is_dict
+from .conversion import as_array, is_dict
 from .tables import NO_ROWS
 
 Rows = Sequence[Any] | np.ndarray
@@ -26,11 +26,9 @@ def as_rows(X: Any) -> Rows:
         )
     if len(X) == 0:
         raise ValueError(NO_ROWS)
-    if isinstance(X, Tensor):
-        return to_numpy(X)
     if not hasattr(X, "__array__"):
         return X if hasattr(X, "__getitem__") else list(X)
-    array = np.asarray(X)
+    array = as_array(X)
     return array[:, 0] if array.shape[1:] == (1,) and array.dtype.kind in "OUT" else array
 
 

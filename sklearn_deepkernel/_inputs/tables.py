@@ -1,5 +1,6 @@
-"""Rows of numbers that are at hand, and the names of their entries."""
+"""Batches and tables of rows in memory, and the names of their entries."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -113,3 +114,35 @@ def is_positional(name: str) -> bool:
 def by_position(parts: Sequence[Any]) -> dict[str, Any]:
     """Name the parts of a tuple of arrays."""
     return {f"[{index}]": part for index, part in enumerate(parts)}
+
+
+def n_rows_of(batch: Batch) -> int:
+    """Return the number of rows."""
+    return len(next(iter(batch.values())))
+
+
+def shapes(batch: Batch) -> dict[str, tuple[int, ...]]:
+    """Return the shape of a row of each input."""
+    return {name: tuple(tensor.shape[1:]) for name, tensor in batch.items()}
+
+
+def row_size(batch: Batch) -> int:
+    """Return the number of values in a row."""
+    return sum(math.prod(tensor.shape[1:]) for tensor in batch.values())
+
+
+def pick(batch: Batch, rows: slice | list[int] | Tensor) -> Batch:
+    """Return some rows of a batch."""
+    return {name: tensor[rows] for name, tensor in batch.items()}
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """Join batches whose rows have one shape. A single one is not copied."""
+    if len(batches) == 1:
+        return batches[0]
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def without(batch: Batch, *names: str) -> Batch:
+    """Return the batch without these entries."""
+    return {name: tensor for name, tensor in batch.items() if name not in names}

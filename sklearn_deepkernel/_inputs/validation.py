@@ -1,4 +1,4 @@
-"""scikit-learn's checks of X."""
+"""Checks of X and y, with scikit-learn's messages where it has any."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from .._utils.arrays import to_numpy
-from .conversion import as_list, is_ragged, to_table
-from .sources import is_array_like
+from .containers import count_rows, is_array_like
+from .conversion import as_array, as_list, is_ragged, to_table
 from .tables import PLAIN, Table
 
 
@@ -31,20 +31,21 @@ def validate(estimator: Any, X: Any, *, reset: bool, plain: bool, raw: bool = Fa
             vars(estimator).pop("feature_names_in_", None)
         return X
     if plain:
-        return validated(estimator, X, reset=reset)
+        return _validated(estimator, X, reset=reset)
     # A network may well take longer texts or larger images than those of fit.
     if reset or hasattr(X, "columns") or hasattr(estimator, "feature_names_in_"):
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     return X
 
 
-def validated(estimator: Any, X: Any, *, reset: bool) -> Table:
+def _validated(estimator: Any, X: Any, *, reset: bool) -> Table:
     """Check X as scikit-learn does, with its messages."""
     X = as_list(X)
     if isinstance(X, Tensor) or (isinstance(X, list | tuple) and X and isinstance(X[0], Tensor)):
         X = to_table(X).columns[PLAIN]
         X = to_numpy(X) if isinstance(X, Tensor) else X
-    if not reset and getattr(X, "ndim", 2) > 2 and not _has_fitted_features(estimator, X):
+    n_fitted = getattr(estimator, "n_features_in_", None)
+    if not reset and getattr(X, "ndim", 2) > 2 and X.shape[1] != n_fitted:
         return to_table(X)  # Whether another length or size will do depends on the pooling.
     X = validate_data(estimator, X, reset=reset, accept_sparse="csr", allow_nd=True)
     if 0 in X.shape:
@@ -52,5 +53,23 @@ def validated(estimator: Any, X: Any, *, reset: bool) -> Table:
     return Validated(to_table(X).columns)
 
 
-def _has_fitted_features(estimator: Any, X: Any) -> bool:
-    return X.shape[1] == getattr(estimator, "n_features_in_", None)
+def check_one_target_each(n_rows: int | None, y: Any) -> None:
+    """Refuse a y of another length than X, where both are known."""
+    n_targets = count_rows(y)
+    if None not in (n_rows, n_targets) and n_rows != n_targets:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows "
+            f"and y has {n_targets}."
+        )
+
+
+def check_not_shuffled(y: Any, carried: np.ndarray) -> None:
+    """Catch a dataset that shuffles by itself, where its own labels give it away."""
+    given = as_array(y)
+    numbers = given.dtype.kind in "iuf" and carried.dtype.kind in "iuf"
+    differ = numbers and given.shape == carried.shape and (given != carried).any()
+    if differ and (np.sort(given) == np.sort(carried)).all():
+        raise ValueError(
+            "X yields the labels of y in another order, so it seems to shuffle its rows. Leave y "
+            "out to use the labels that X yields; to test permuted labels, let X yield none."
+        )

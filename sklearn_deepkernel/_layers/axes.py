@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from .padding.lengths import Course, LengthProbe
+from .padding.lengths import Alignment, LengthProbe
 from .probe import ShapeProbe
 from .tracing import Site, Trace
 
@@ -29,7 +29,7 @@ class Axes(NamedTuple):
     tokens: int | None = None
     """The one axis that follows the input's length, or that holds its frames."""
     follows: tuple[int, str, int] | None = None
-    """The index of the padding along that axis, with its course's `align` and `stride`."""
+    """The index of the padding along that axis, with its alignment's `align` and `stride`."""
     hides: tuple[int, ...] = ()
     """The paddings that are somewhere in the layer, but could not be placed."""
     varies: bool = False
@@ -49,26 +49,30 @@ def find_axes(
     """
     shape, seen = probe.row_shape(site), probe.trace.seen[site]
     if seen.ragged:
-        indices = [i for i, one in enumerate(paddings) if one.course(site, None).align == "start"]
+        indices = [
+            i for i, one in enumerate(paddings) if one.alignment(site, None).align == "start"
+        ]
         follows = (indices[0], "start", 1) if indices else None
         return Axes(tokens=0, follows=follows, varies=follows is None)
     channels, doubt = _channel_axis(probe, site) if len(shape) > 1 else (None, "")
-    courses = {i: c for i, one in enumerate(paddings) if (c := one.course(site, channels)).axes}
-    moving = {axis for course in courses.values() for axis in course.axes}
+    alignments = {
+        i: c for i, one in enumerate(paddings) if (c := one.alignment(site, channels)).axes
+    }
+    moving = {axis for alignment in alignments.values() for axis in alignment.axes}
     changed = set()
     if other is not None and len(other.seen.get(site, seen).shape) == len(seen.shape):
         resized = probe.row_shape(site, other if site in other.seen else None)
         changed = {axis for axis, size in enumerate(shape) if size != resized[axis]}
     if moving := moving | changed:
-        (index, course), *more = courses.items() or [(0, Course())]
-        placed = course.align and not more and len(moving) == 1
+        (index, alignment), *more = alignments.items() or [(0, Alignment())]
+        placed = alignment.align and not more and len(moving) == 1
         if len(shape) == len(moving) + 1:
             (channels,) = set(range(len(shape))) - moving
         return Axes(
             channels=None if channels in moving else channels,
             tokens=min(moving) if len(moving) == 1 else None,
-            follows=(index, course.align, course.stride) if placed else None,
-            hides=() if placed else tuple(courses),
+            follows=(index, alignment.align, alignment.stride) if placed else None,
+            hides=() if placed else tuple(alignments),
             varies=bool(changed),
         )
     where = probe.row_axis(site)

@@ -13,26 +13,32 @@ import torch
 from torch import Tensor, nn
 
 from .. import _cache
-from .._inputs.sources import Source, count_rows, join_labels, take_rows
+from .._inputs.containers import count_rows, take_rows
+from .._inputs.sources import Source, join_labels
 from .._inputs.tables import Labels, Table
+from .._inputs.validation import check_not_shuffled, check_one_target_each
 from .._models.copies import Replicas, eval_copy, weights_of
 from .._models.feeding import device_of
 from .._models.steps import first_source, later_source
-from .._models.templates import at_hand, check_template, train
+from .._models.templates import check_template, indexable, train
 from .._models.unwrapping import unwrap
 from .._utils import memory
-from .._utils.arrays import to_numpy
 from .._utils.checks import check_count, check_flag, resolve_device, resolve_dtype
 from .._utils.devices import place_for_copy
 from .._utils.output import stack_blocks
-from .matrices import matrices_at_hand, plan_without_network
-from .names import as_requests, is_glob
-from .passes import Pass
-from .plans import Plan, Request, Survey, dry_run, plan_layers
+from .matrices import matrix_blocks, plan_without_network, unpooled_matrices
+from .names import as_requests, check_one_layer
+from .passes import ForwardPass
+from .plans import Examples, Plan, Request, dry_run, plan_layers
 from .pooling import check_pooling, describe
 from .reader import Reader
 from .storage import Block
-from .tokens import Tokens, token_form_of, typed
+from .tokens import TokenRows, token_form_of, with_common_dtype
+
+_Split = tuple[np.ndarray, np.ndarray]
+_UNSTORED = frozenset(
+    ("network", "module", "replicas", "search", "is_searched_network", "random_state", "verbose")
+)
 
 
 class Reading(NamedTuple):
@@ -92,7 +98,8 @@ class LayerExtractor:
 
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Settle how the layers are read. Only a template uses y, or more than two rows."""
-        source, _ = self._fit(X, y, None, groups, any_order=y is None)
+        source, y = self._prepare(X, y, None, groups, any_order=y is None)
+        self._make_plan(source, y, self._key())
         sample = self._reader(source).read([source.sample()])
         self.widths = {name: rows.shape[1] for name, rows in sample.items()}
         return self
@@ -102,7 +109,7 @@ class LayerExtractor:
         X: Any,
         y: Any = None,
         *,
-        split: tuple[np.ndarray, np.ndarray] | None = None,
+        split: _Split | None = None,
         groups: Any = None,
         in_order: bool = False,
         fingerprints: bool = False,
@@ -112,14 +119,15 @@ class LayerExtractor:
         `split` has the rows that train a template, and those that are read. `groups` are for the
         template's own split. `in_order` refuses a loader that shuffles.
         """
-        source, y = self._fit(X, y, split, groups, any_order=y is None and not in_order)
-        reading = self._read(source, y, fingerprints, labelled=True)
+        source, y = self._prepare(X, y, split, groups, any_order=y is None and not in_order)
+        self._make_plan(source, y, key := self._key())
+        reading = self._read(source, y, self._tokens(y, labelled=True), lambda: key)
         self.widths = {name: rows.shape[1] for name, rows in reading.activations.items()}
-        return reading
+        return reading._replace(fingerprints=source.fingerprints()) if fingerprints else reading
 
     def read(self, X: Any) -> Reading:
         """Read all the layers on new rows, in one pass."""
-        return self._read(self._open(X, any_order=False), None, fingerprints=False, labelled=False)
+        return self._read(self._open(X, any_order=False), None, self._tokens(), self._key)
 
     def iter_blocks(self, X: Any, *, any_order: bool = False) -> Iterator[tuple[Block, Labels]]:
         """Yield consecutive blocks of new rows, each with the labels that X carries.
@@ -146,12 +154,12 @@ class LayerExtractor:
 
         For tokens, both have one entry for each that is labelled.
         """
-        _check_lengths(count_rows(X), y)
+        check_one_target_each(count_rows(X), y)
         tokens = self._tokens(y, labelled=True)
         blocks = self._blocks(X, tokens, any_order=y is None)
         answers, labels = zip(*((function(block), labels) for block, labels in blocks), strict=True)
         if tokens is not None:
-            y = typed(join_labels(labels))
+            y = with_common_dtype(join_labels(labels))
         return np.concatenate(answers), join_labels(labels) if y is None else y
 
     def select(self, layers: list[str], pooling: Callable[[Tensor], Any] | None = None) -> Self:
@@ -167,22 +175,15 @@ class LayerExtractor:
         plan = self.plan | {"layers": planned}
         return replace(self, layers=layers, plan=plan, widths={}, search=None)
 
-    def at_hand(self, X: Any, y: Any) -> tuple[Any, Any]:
+    def indexable(self, X: Any, y: Any) -> tuple[Any, Any]:
         """Return X so that its rows can be taken by position, as a template needs, with its y."""
-        return at_hand(self.network, X, y)
+        return indexable(self.network, X, y)
+
+    at_hand = indexable
 
     def to_state(self) -> dict[str, Any]:
         """Return what reading new rows needs, as plain data. The estimator stores the module."""
-        unstored = (
-            "network",
-            "module",
-            "search",
-            "random_state",
-            "verbose",
-            "replicas",
-            "is_searched_network",
-        )
-        return {name: value for name, value in vars(self).items() if name not in unstored}
+        return {name: value for name, value in vars(self).items() if name not in _UNSTORED}
 
     @property
     def poolings(self) -> dict[str, str]:
@@ -195,54 +196,25 @@ class LayerExtractor:
         asked = resolve_device(self.device) or memory.CPU
         return asked if self.module is None else device_of(self.module, asked)
 
-    def _fit(
-        self,
-        X: Any,
-        y: Any,
-        split: tuple[np.ndarray, np.ndarray] | None,
-        groups: Any,
-        *,
-        any_order: bool,
+    def _prepare(
+        self, X: Any, y: Any, split: _Split | None, groups: Any, *, any_order: bool
     ) -> tuple[Source, Any]:
-        requests, dtype = as_requests(self.layers), resolve_dtype(self.dtype)
+        """Hold a copy of the network, and return the rows to read with their targets."""
         self._check_parameters()
         if self.train_network:
-            X, y = self.at_hand(X, y)
-        _check_lengths(count_rows(X), y)
+            X, y = self.indexable(X, y)
+        check_one_target_each(count_rows(X), y)
         training_rows, rows = split or (None, None)
-        self._keep_network(X, y, training_rows, groups, requests)
+        if self.network is not None:
+            self._copy_network(X, y, training_rows, groups)
         X, y = take_rows(X, rows), take_rows(y, rows)
         source, self.roles = first_source(X, y, self.module, self.transformers, any_order=any_order)
-        tokens = token_form_of(source, y) if self.token_targets else ""
-        # The padding of raw text is the tokenizer's, and no part of what the user gave.
-        request = Request(requests, self.pooling, dtype, tokens, always_strip="text" in self.roles)
-        self.plan = self._plan(source, request)
-        if self.one_layer and is_glob(requests[0]) and requests != list(self.plan["layers"]):
-            raise ValueError(f"layer must be one layer's name or index; got {self.layers!r}.")
-        if random := self.plan["random"]:
-            warnings.warn(
-                f"Layer {random[0]!r} is random in eval mode, so a row's activations depend on "
-                "what was drawn for it, from a fixed seed. Turn off the network's masking, noise "
-                "or sampling to read it as a function of X.",
-                stacklevel=2,
-            )
         return source, y
 
-    def _plan(self, source: Source, request: Request) -> Plan:
-        survey, module = Survey.of(source.sample(), source.examples()), self.module
-        if module is None:
-            return plan_without_network(
-                survey, request, source if isinstance(source, Table) else None
-            )
-
-        def try_module() -> Plan:
-            with self.replicas.borrow(module) as twin:
-                return plan_layers(source.bind(twin), survey, request)
-
-        key = None if callable(self.pooling) else self._key()
-        return _cache.remember(_cache.subkey(key, "plan", survey, request), try_module)
-
     def _check_parameters(self) -> None:
+        (check_one_layer if self.one_layer else as_requests)(self.layers)
+        resolve_dtype(self.dtype)
+        resolve_device(self.device)
         check_flag("train_network", self.train_network)
         check_flag("cache", self.cache)
         check_count("batch_size", self.batch_size, also=["auto"])
@@ -250,119 +222,108 @@ class LayerExtractor:
         if self.train_network:
             check_template(self.network)
 
-    def _keep_network(
-        self, X: Any, y: Any, training_rows: np.ndarray | None, groups: Any, layers: list[str | int]
-    ) -> None:
-        """Hold a copy of the module, and of the steps ahead of it."""
-        device = resolve_device(self.device)
-        if self.network is None:
-            return
+    def _copy_network(self, X: Any, y: Any, training_rows: np.ndarray | None, groups: Any) -> None:
         if self.train_network:
+            try_module = partial(dry_run, as_requests(self.layers))
             self.transformers, module = train(
-                self.network,
-                X,
-                y,
-                training_rows,
-                partial(dry_run, layers),
-                self.random_state,
-                groups,
+                self.network, X, y, training_rows, try_module, self.random_state, groups
             )
         else:
             transformers, module = unwrap(self.network, X, self.search if self.cache else None)
             self.transformers = copy.deepcopy(transformers)
-        self.module = eval_copy(module, device or place_for_copy(weights_of(module)))
+        device = resolve_device(self.device) or place_for_copy(weights_of(module))
+        self.module = eval_copy(module, device)
         which = "" if self.is_searched_network else module
         self.search = _cache.search_key(self.search, which, self.pooling)
+
+    def _make_plan(self, source: Source, y: Any, key: _cache.Key) -> None:
+        request = Request(
+            layers=as_requests(self.layers),
+            pooling=self.pooling,
+            dtype=resolve_dtype(self.dtype),
+            tokens=token_form_of(source, y) if self.token_targets else "",
+            # The padding of raw text is the tokenizer's, and no part of what the user gave.
+            always_strip="text" in self.roles,
+        )
+        examples = Examples.of(source)
+
+        def plan() -> Plan:
+            with self._replica(source) as module:
+                if module is None:
+                    return plan_without_network(examples, request, source)
+                return plan_layers(module, examples, request)
+
+        key = None if callable(self.pooling) else _cache.subkey(key, "plan", examples, request)
+        self.plan = _cache.remember(key, plan)
+        if self.one_layer:
+            check_one_layer(self.layers, self.plan["layers"])
+        if random := self.plan["random"]:
+            warnings.warn(
+                f"Layer {random[0]!r} is random in eval mode, so a row's activations depend on "
+                "what was drawn for it, from a fixed seed. Turn off the network's masking, noise "
+                "or sampling to read it as a function of X.",
+                stacklevel=2,
+            )
 
     def _open(self, X: Any, *, any_order: bool) -> Source:
         return later_source(X, self.module, self.transformers, self.roles, any_order=any_order)
 
-    def _read(self, source: Source, y: Any, fingerprints: bool, *, labelled: bool) -> Reading:
-        device, tokens = self.compute_device, self._tokens(y, labelled=labelled)
-        found = self._at_hand(source)
-        labels = source.labels
+    def _read(
+        self, source: Source, y: Any, tokens: TokenRows | None, key: Callable[[], _cache.Key]
+    ) -> Reading:
+        device, found, labels = self.compute_device, self._unpooled(source), source.labels
         if rest := [name for name in self.plan["layers"] if name not in found]:
             reader = self.select(rest)._reader(source)
-            read, labels = Pass(reader, source, tokens, self._key, self.verbose).whole()
+            read, labels = ForwardPass(reader, source, tokens, key, self.verbose).whole()
         for name, rows in found.items():
             if isinstance(rows, Tensor) and memory.fits(len(found) * rows.nbytes, device):
                 found[name] = rows.to(device)
         activations = {n: found[n] if n in found else read[n] for n in self.plan["layers"]}
-        _check_lengths(tokens.n_rows if tokens else next(iter(activations.values())).shape[0], y)
+        check_one_target_each(
+            tokens.n_rows if tokens else next(iter(activations.values())).shape[0], y
+        )
         if tokens is not None:
-            y = typed(labels)
+            y = with_common_dtype(labels)
         elif y is None:
             y = labels
         elif labels is not None and not source.exact:
-            _check_not_shuffled(y, labels)
-        prints = source.fingerprints() if fingerprints else None
-        return Reading(activations, y, device, prints, tokens.sentences() if tokens else None)
+            check_not_shuffled(y, labels)
+        return Reading(activations, y, device, sentences=tokens.sentences() if tokens else None)
 
     def _blocks(
-        self, X: Any, tokens: Tokens | None, *, any_order: bool
+        self, X: Any, tokens: TokenRows | None, *, any_order: bool
     ) -> Iterator[tuple[Block, Labels]]:
         source = self._open(X, any_order=any_order)
-        found = self._at_hand(source)
+        found = self._unpooled(source)
         if len(found) < len(self.plan["layers"]):
             reader = self._reader(source)
-            yield from Pass(reader, source, tokens, self._key, self.verbose).blocks(self.widths)
-        elif not all(isinstance(rows, Tensor) for rows in found.values()):
-            yield found, source.labels
+            yield from ForwardPass(reader, source, tokens, self._key, self.verbose).blocks(
+                self.widths
+            )
         else:
-            size = memory.block_rows(sum(rows[0].nbytes for rows in found.values()))
-            for part in memory.blocks(source.n_rows or 0, size):
-                block = {name: rows[part].to(self.compute_device) for name, rows in found.items()}
-                yield block, None if source.labels is None else source.labels[part]
+            yield from matrix_blocks(found, source.labels, self.compute_device)
 
-    def _at_hand(self, source: Source) -> dict[str, Any]:
+    def _unpooled(self, source: Source) -> dict[str, Any]:
         if self.module is not None or not (self.keep_memory and isinstance(source, Table)):
             return {}
-        return matrices_at_hand(source, self.plan, keep_sparse=self.keep_sparse)
+        return unpooled_matrices(source, self.plan, keep_sparse=self.keep_sparse)
 
-    def _tokens(self, y: Any = None, *, labelled: bool = False) -> Tokens | None:
-        return Tokens(self.plan, y, labelled=labelled) if self.plan["tokens"] else None
+    def _tokens(self, y: Any = None, *, labelled: bool = False) -> TokenRows | None:
+        return TokenRows(self.plan, y, labelled=labelled) if self.plan["tokens"] else None
 
     def _reader(self, source: Source) -> Reader:
-        @contextmanager
-        def borrow() -> Iterator[nn.Module | None]:
-            if self.module is None:
-                yield None
-            else:
-                with self.replicas.borrow(self.module) as twin:
-                    yield source.bind(twin)
-
+        borrow = partial(self._replica, source)
         return Reader(borrow, self.plan, self.compute_device, self.batch_size)
+
+    @contextmanager
+    def _replica(self, source: Source) -> Iterator[nn.Module | None]:
+        if self.module is None:
+            yield None
+        else:
+            with self.replicas.borrow(self.module) as twin:
+                yield source.bind(twin)
 
     def _key(self) -> _cache.Key:
         if self.module is None or self.train_network or not self.cache:
             return None
         return _cache.weights_key(self.search, self.module)
-
-
-def check_one_layer(layer: Any) -> None:
-    """Refuse a request for several layers. Only the network can tell a glob from a name."""
-    as_requests(layer, "layer")
-    if not np.isscalar(layer) or layer == "auto":
-        raise ValueError(f"layer must be one layer's name or index; got {layer!r}.")
-
-
-def _check_not_shuffled(y: Any, carried: np.ndarray) -> None:
-    """Catch a dataset that shuffles by itself, where its own labels give it away."""
-    given = to_numpy(y) if isinstance(y, Tensor) else np.asarray(y)
-    comparable = given.shape == carried.shape and {given.dtype.kind, carried.dtype.kind} <= set(
-        "iuf"
-    )
-    if comparable and (given != carried).any() and (np.sort(given) == np.sort(carried)).all():
-        raise ValueError(
-            "X yields the labels of y in another order, so it seems to shuffle its rows. Leave y "
-            "out to use the labels that X yields; to test permuted labels, let X yield none."
-        )
-
-
-def _check_lengths(n_rows: int | None, y: Any) -> None:
-    n_targets = count_rows(y)
-    if None not in (n_rows, n_targets) and n_rows != n_targets:
-        raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows "
-            f"and y has {n_targets}."
-        )

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -28,7 +29,18 @@ def as_requests(layers: Any, parameter: str = "layers") -> list[str | int]:
     return [str(one) if isinstance(one, str) else int(one) for one in requests]
 
 
-def is_glob(request: str | int) -> bool:
+def check_one_layer(layer: Any, found: Collection[str] = ()) -> None:
+    """Refuse a request for several layers. Only the layers `found` tell a glob from a name."""
+    as_requests(layer, "layer")
+    if (
+        not np.isscalar(layer)
+        or layer == "auto"
+        or (found and is_glob(layer) and layer not in found)
+    ):
+        raise ValueError(f"layer must be one layer's name or index; got {layer!r}.")
+
+
+def is_glob(request: Any) -> bool:
     """Tell a pattern from a name or an index."""
     return isinstance(request, str) and any(char in request for char in "*?[")
 
@@ -44,7 +56,7 @@ def match_glob(pattern: str, names: Collection[str]) -> list[str]:
 
 def child_name(module: nn.Module, index: int) -> str:
     """Return the name of ``module[index]`` among the direct children."""
-    children = list(module._modules)
+    children = [n for n, _ in module.named_modules(remove_duplicate=False) if n and "." not in n]
     if not -len(children) <= index < len(children):
         raise ValueError(
             f"Layer index {index} is out of range: the network has {len(children)} direct "

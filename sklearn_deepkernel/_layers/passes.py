@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .. import _cache
 from .._inputs.sources import Source, join_labels
-from .._inputs.tables import ITEMS, Batch, Labels
+from .._inputs.tables import ITEMS, Batch, Labels, concatenate, n_rows_of, row_size
 from .._utils import memory
 from .._utils.progress import progress
-from .padding.grouping import n_rows_of
-from .plans import Layer, row_size
+from .plans import Layer
 from .reader import Reader
-from .storage import Block, check_finite, check_width, collect, stack_rows
-from .tokens import Tokens
+from .storage import Block, check_finite, check_width, collect
+from .tokens import TokenRows
 
 # With fewer rows than this, making the key costs about as much as the forward pass.
 _FEWEST_ROWS_TO_CACHE = 16
@@ -22,14 +21,14 @@ _FEWEST_ROWS_TO_CACHE = 16
 _MOST_ROWS_TO_REGROUP = 8192
 
 
-class Pass:
+class ForwardPass:
     """Reads a source with a reader. `key` gives one for the network, or None for no reuse."""
 
     def __init__(
         self,
         reader: Reader,
         source: Source,
-        tokens: Tokens | None,
+        tokens: TokenRows | None,
         key: Callable[[], _cache.Key],
         verbose: bool | str = False,
     ) -> None:
@@ -75,7 +74,7 @@ class Pass:
 
     def _joined(self, parts: list[tuple[Block, Labels]]) -> tuple[Block, Labels]:
         blocks, labels = zip(*parts, strict=True)
-        joined = {name: stack_rows([block[name] for block in blocks]) for name in blocks[0]}
+        joined = concatenate(blocks)
         check_finite(joined)
         return {n: rows.to(self._reader.device) for n, rows in joined.items()}, join_labels(labels)
 

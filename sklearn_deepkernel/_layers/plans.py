@@ -1,32 +1,31 @@
 """Deciding once, in fit, how each layer is read."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from .._inputs.chunks import shapes
 from .._inputs.signatures import features_of
-from .._inputs.tables import ITEMS, Batch, Table
+from .._inputs.sources import Source
+from .._inputs.tables import ITEMS, Batch, concatenate, pick, row_size, shapes
 from .._models.feeding import Casts, is_whole
 from .._models.templates import DryRun
 from .axes import Axes, find_axes
-from .independence import RowCheck
+from .independence import IndependenceCheck
 from .names import resolve
-from .padding.confirming import find_paddings
+from .padding.detection import find_paddings
 from .padding.lengths import LengthProbe
 from .padding.masks import unplaced_masks
 from .padding.positions import Padding, padded_length, real_positions
 from .pooling import Pooling, choose_pooling
 from .probe import ShapeProbe, without_words
-from .stages import is_steady, natural_stages
+from .stages import has_fixed_call_count, natural_stages
 from .tracing import INPUT, OUTPUT, Site
 
 # How far X is searched for signs of padding, and for rows of another shape.
-_SURVEY_ROWS = 256
-_SURVEY_BYTES = 2**23
+_MOST_ROWS = 256
+_MOST_BYTES = 2**23
 
 
 class Layer(TypedDict):
@@ -71,8 +70,8 @@ class Plan(TypedDict):
     """The modules in the order in which they are first called."""
 
 
-class Survey(NamedTuple):
-    """What a plan is made from."""
+class Examples(NamedTuple):
+    """The rows of X that a plan is made from."""
 
     sample: Batch
     """Two rows to try the network on."""
@@ -82,33 +81,30 @@ class Survey(NamedTuple):
     """Two rows of another shape, if there are any."""
 
     @classmethod
-    def of(cls, sample: Batch, tables: Iterable[Table]) -> "Survey":
+    def of(cls, source: Source) -> "Examples":
         """Look through the first tables of X."""
-        sample = without_words(sample)
+        sample = without_words(source.sample())
         row_bytes = sum(rows[0].nbytes for rows in sample.values())
-        most = max(2, min(_SURVEY_ROWS, _SURVEY_BYTES // max(1, row_bytes)))
+        most = max(2, min(_MOST_ROWS, _MOST_BYTES // max(1, row_bytes)))
         # One array can show padding only if it holds ids.
         may_be_padded = len(sample) > 1 or all(t.ndim < 4 and is_whole(t) for t in sample.values())
         parts, other, n_rows = [sample], None, 0
-        for table in tables:
+        for table in source.examples():
             step = math.ceil(table.n_rows / most) if may_be_padded else table.n_rows
             part = without_words(table.take(slice(None, None, step)))
             if shapes(part) == shapes(sample):
                 parts.append(part)
             elif other is None or row_size(part) > row_size(other):
-                other = {name: rows[[0, 0]] for name, rows in part.items()}
+                other = pick(part, [0, 0])
             if (n_rows := n_rows + table.n_rows) >= most:
                 break
-        rows = {name: torch.cat([part[name] for part in parts]) for name in sample}
         if other is not None and all(torch.equal(*pair) for pair in sample.values()):
             # No two rows have one shape, and only different ones show whether rows are mixed.
             for name in features_of(sample):
                 row, shape = sample[name][0], other[name].shape[1:]
-                axes = [
-                    axis for axis, size in enumerate(shape[: row.ndim]) if size != row.shape[axis]
-                ]
+                axes = [a for a, size in enumerate(shape[: row.ndim]) if size != row.shape[a]]
                 sample = sample | {name: torch.stack([row, row.flip(axes)])}
-        return cls(sample, rows, other)
+        return cls(sample, concatenate(parts), other)
 
 
 class Request(NamedTuple):
@@ -119,11 +115,6 @@ class Request(NamedTuple):
     dtype: torch.dtype | None
     tokens: str
     always_strip: bool
-
-
-def row_size(batch: Batch) -> int:
-    """Return the number of values in a row."""
-    return sum(math.prod(tensor.shape[1:]) for tensor in batch.values())
 
 
 def input_tensor(inputs: Batch, entry: str = "") -> Tensor:
@@ -149,46 +140,51 @@ def find_sites(probe: ShapeProbe, layers: list[str | int]) -> dict[str, Site]:
     return sites
 
 
-def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
+def plan_layers(module: nn.Module, examples: Examples, request: Request) -> Plan:
     """Try a replica on a few rows, find the layers asked for, and settle their pooling."""
-    probe = ShapeProbe(module, survey.sample)
+    probe = ShapeProbe(module, examples.sample)
     sites = find_sites(probe, request.layers)
-    lengths = find_paddings(probe, survey.rows, always_strip=request.always_strip)
+    lengths = find_paddings(probe, examples.rows, always_strip=request.always_strip)
     if request.pooling == "flatten":  # Cropped images would have no one width.
         lengths = [one for one in lengths if one.padding["kind"] != "image"]
     inner = {name: site for name, site in sites.items() if site != INPUT}
-    other = None if survey.other is None else probe.trace_of(survey.other)
+    other = None if examples.other is None else probe.trace_of(examples.other)
     if request.layers == ["auto"]:
         traces = [other, *(trace for one in lengths for trace in one.traces.values())]
-        inner = {name: site for name, site in inner.items() if is_steady(site, probe.trace, traces)}
-        inner = {n: s for n, s in inner.items() if not any(one.is_filler(s) for one in lengths)}
-    check = RowCheck(probe, inner, _unlike_rows(survey.rows, lengths) or probe.sample)
+        inner = {
+            name: site
+            for name, site in inner.items()
+            if has_fixed_call_count(site, probe.trace, traces)
+            and not any(one.is_internal_padding(site) for one in lengths)
+        }
+    check = IndependenceCheck(
+        probe, inner, _longest_and_shortest(examples.rows, lengths) or probe.sample
+    )
     if request.tokens and not lengths:
-        lengths = [LengthProbe(probe, no_padding(survey.sample))]
+        lengths = [LengthProbe(probe, no_padding(examples.sample))]
     paddings = [one.padding for one in lengths]
-    unplaced = unplaced_masks(survey.rows, paddings)
+    unplaced = unplaced_masks(examples.rows, paddings)
     planned, dtypes = {}, [probe.trace.seen[site].dtype for site in inner.values()]
     if "input" in sites:
-        inputs = probe.feeder.cast(survey.sample)
-        tensor, axes = input_tensor(inputs), axes_of_input(survey, "", paddings)
-        if axes == Axes() and probe.row_axis(INPUT) and probe.row_shape(INPUT) == tensor.shape[1:]:
+        inputs = probe.feeder.cast(examples.sample)
+        shape, axes = tuple(input_tensor(inputs).shape[1:]), axes_of_input(examples, "", paddings)
+        if axes == Axes() and probe.row_axis(INPUT) and probe.row_shape(INPUT) == shape:
             axes = find_axes(probe, INPUT, [], None)
-        no_width = (axes.varies and not axes.follows) or (axes.follows and tensor.ndim == 2)
+        no_width = len(shape) == 1 if axes.follows else axes.varies
         if not (no_width and request.layers == ["auto"] and inner):
-            planned["input"] = plan_layer("input", INPUT, tensor.shape[1:], axes, request, unplaced)
+            planned["input"] = plan_layer("input", INPUT, shape, axes, request, unplaced)
             dtypes += [inputs[name].dtype for name in features_of(inputs)]
-    calls = list(dict.fromkeys(call.module for call in probe.trace.calls if call.module))
     for name, site in inner.items():
         shape, axes = probe.row_shape(site), find_axes(probe, site, lengths, other)
         if axes.follows and axes.follows[1] == "start" and axes.tokens is not None:
-            length = padded_length(survey.sample, paddings[axes.follows[0]])
+            length = padded_length(examples.sample, paddings[axes.follows[0]])
             shape = (*shape[: axes.tokens], length, *shape[axes.tokens + 1 :])
         planned[name] = plan_layer(name, site, shape, axes, request, unplaced)
         planned[name]["row_axis"] = (check.axes[name].axis, check.axes[name].merged)
         planned[name]["n_calls"] = probe.trace.seen[site].n_modules
     return Plan(
         casts=probe.feeder.casts,
-        layers=token_layers(planned, paddings, survey, request) if request.tokens else planned,
+        layers=token_layers(planned, paddings, examples, request) if request.tokens else planned,
         paddings=paddings,
         tokens=request.tokens,
         dtype=request.dtype or (torch.float64 if torch.float64 in dtypes else torch.float32),
@@ -196,25 +192,25 @@ def plan_layers(module: nn.Module, survey: Survey, request: Request) -> Plan:
         random=check.random,
         takes_one_row=check.takes_one_row,
         sorts_rows=check.sorts_rows,
-        varies=survey.other is not None,
+        varies=examples.other is not None,
         row_bytes=probe.largest_row_bytes(),
-        row_size=row_size(survey.sample),
-        calls=calls,
+        row_size=row_size(examples.sample),
+        calls=list(dict.fromkeys(call.module for call in probe.trace.calls if call.module)),
     )
 
 
-def _unlike_rows(rows: Batch, lengths: list[LengthProbe]) -> Batch | None:
+def _longest_and_shortest(rows: Batch, lengths: list[LengthProbe]) -> Batch | None:
     """Return the longest row and the shortest, if there is padding."""
     counts = torch.as_tensor(sum(real_positions(rows, one.padding).sum(dim=1) for one in lengths))
     ends = [int(counts.argmax()), int(counts.argmin())]
-    return {name: tensor[ends] for name, tensor in rows.items()} if ends[0] != ends[1] else None
+    return pick(rows, ends) if ends[0] != ends[1] else None
 
 
-def axes_of_input(survey: Survey, entry: str, paddings: list[Padding]) -> Axes:
+def axes_of_input(examples: Examples, entry: str, paddings: list[Padding]) -> Axes:
     """Return the axes of an entry of X, or of the layer "input", as far as X itself shows them."""
-    names = [entry] if entry else features_of(survey.sample)
-    shape = input_tensor(survey.sample, entry).shape[1:]
-    resized = input_tensor(survey.other or survey.sample, entry).shape[1:]
+    names = [entry] if entry else features_of(examples.sample)
+    shape = input_tensor(examples.sample, entry).shape[1:]
+    resized = input_tensor(examples.other or examples.sample, entry).shape[1:]
     changed = [axis for axis, size in enumerate(shape) if resized[axis : axis + 1] != (size,)]
     if len(names) != 1:
         return Axes(varies=bool(changed))
@@ -256,13 +252,13 @@ def no_padding(sample: Batch) -> Padding:
 
 
 def token_layers(
-    layers: dict[str, Layer], paddings: list[Padding], survey: Survey, request: Request
+    layers: dict[str, Layer], paddings: list[Padding], examples: Examples, request: Request
 ) -> dict[str, Layer]:
     """Keep the layers that have a vector for each token."""
     if len(paddings) > 1:
         names = " or ".join(repr(padding["name"]) for padding in paddings)
         raise ValueError(f"y has a label for each token, but those may be the tokens of {names}.")
-    length, kept = padded_length(survey.sample, paddings[0]), {}
+    length, kept = padded_length(examples.sample, paddings[0]), {}
     for name, layer in layers.items():
         follows, shape = layer["follows"], layer["shape"]
         if follows and len(shape) > 1 and shape[layer["pooling"]["tokens"] or 0] >= length:

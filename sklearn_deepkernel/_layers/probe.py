@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._inputs.signatures import is_feature
-from .._inputs.tables import ITEMS, N_WORDS, WORDS, Batch
+from .._inputs.tables import ITEMS, N_WORDS, WORDS, Batch, pick, without
 from .._models.feeding import Feeder, device_of, float_dtype, possible_casts
 from .._utils.randomness import Draws, OwnRandomness
 from .tracing import Site, Trace, Value, capture, trace
@@ -38,10 +38,10 @@ def rows_first(tensor: Tensor, where: Any, n_rows: int) -> Tensor:
 
 def without_words(batch: Batch) -> Batch:
     """Leave out the entries that say where words are, which no network is given."""
-    return {name: tensor for name, tensor in batch.items() if name not in (WORDS, N_WORDS)}
+    return without(batch, WORDS, N_WORDS)
 
 
-def failure(error: Exception, batch: Batch, row: int = 0) -> ValueError:
+def forward_error(error: Exception, batch: Batch, row: int = 0) -> ValueError:
     """Explain an exception that the network raised on a batch, which starts with this row of X."""
     shapes = ", ".join(f"{name} {tuple(t.shape[1:])}".strip() for name, t in batch.items())
     return ValueError(
@@ -55,12 +55,12 @@ class ShapeProbe:
 
     def __init__(self, module: nn.Module, sample: Batch) -> None:
         self.module, self.sample = module, without_words(sample)
-        self.modules = dict(module.named_modules())
         draws = Draws(device_of(module))
         self.feeder, self.trace = self._find_casts()
-        self.generators: list[str] = []
+        self.modules = self.feeder.modules
+        self.generators: list[str] = []  # None is seeded while they are being found.
         self.generators = draws.found(lambda: self.last_value(self.sample))
-        self._larger = self.trace_of({name: t[THREE_ROWS] for name, t in self.sample.items()})
+        self._larger = self.trace_of(pick(self.sample, THREE_ROWS))
 
     def _find_casts(self) -> tuple[Feeder, Trace]:
         attempts = []
@@ -97,7 +97,7 @@ class ShapeProbe:
     def require_full_pass(self) -> None:
         """Raise the network's own error, if it did not run to its end."""
         if error := self.trace.error or self._larger.error:
-            raise failure(error, self.sample) from error
+            raise forward_error(error, self.sample) from error
 
     @functools.cached_property
     def same_size_rounding(self) -> float:

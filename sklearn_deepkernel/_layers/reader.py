@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._inputs.tables import ITEMS, WORDS, Batch
+from .._inputs.tables import ITEMS, WORDS, Batch, concatenate, n_rows_of, pick, row_size, without
 from .._models.feeding import Feeder
 from .._utils import memory
 from .._utils.randomness import OwnRandomness
-from .padding.grouping import ROWS, SLOTS, by_length, n_rows_of
+from .padding.grouping import ROWS, SLOTS, by_length
 from .padding.positions import at_resolution, at_stride, check_padding, real_positions
-from .plans import Layer, Plan, input_tensor, row_size
+from .plans import Layer, Plan, input_tensor
 from .pooling import pool
-from .probe import failure, rows_first, without_words
-from .storage import Block, check_width, stack_rows
+from .probe import forward_error, rows_first, without_words
+from .storage import Block, check_width
 from .tracing import INPUT, Site, Value, capture
 
 # Larger batches are no faster.
@@ -70,7 +70,7 @@ class Reader:
     ) -> Block:
         """Return a matrix for each layer, with the batches' rows or marked tokens in order.
 
-        `advance` is told of the rows that have gone through the network. `n_read` rows of X
+        `advance` is used of the rows that have gone through the network. `n_read` rows of X
         came before these.
         """
         with self._borrow() as module:
@@ -83,8 +83,8 @@ class Reader:
     def _read(self, batches: list[Batch], n_slots: int) -> Block:
         found: Block = {}
         try:
-            for site, name in self._of_inputs.items():
-                found[name] = stack_rows([self._read_input(name, site, one) for one in batches])
+            if self._of_inputs:
+                found |= concatenate([self._read_inputs(batch) for batch in batches])
             for slots, block in self._run(batches) if self._inner else ():
                 if len(slots) == n_slots:
                     found |= block
@@ -116,10 +116,13 @@ class Reader:
             numbered.append(inputs | {SLOTS: slots, ROWS: rows})
         return numbered, start
 
-    def _read_input(self, name: str, site: Site, batch: Batch) -> Tensor:
+    def _read_inputs(self, batch: Batch) -> Block:
         """Read X itself, as it was given."""
-        inputs = self._feeder.cast(_without_slots(batch), copy=False)
-        return self._to_rows(name, Value(input_tensor(inputs, site.entry)), batch)
+        inputs = self._feeder.cast(without(batch, SLOTS, ROWS), copy=False)
+        return {
+            name: self._to_rows(name, Value(input_tensor(inputs, site.entry)), batch)
+            for site, name in self._of_inputs.items()
+        }
 
     def _run(self, batches: list[Batch]) -> Iterator[tuple[Tensor, Block]]:
         """Yield the layers for some rows at a time, with their places in the result."""
@@ -132,34 +135,38 @@ class Reader:
                 # These rows need their padding, as those shorter than a kernel do.
                 for batch in batches:
                     if (rows := torch.isin(batch[ROWS], group[ROWS])).any():
-                        yield from self._run_in_parts({n: t[rows] for n, t in batch.items()})
+                        yield from self._run_in_parts(pick(batch, rows))
 
     def _run_in_parts(self, batch: Batch) -> Iterator[tuple[Tensor, Block]]:
-        n_rows, most = n_rows_of(batch), self.batch_size(_without_slots(batch))
-        size = most if self._batch_size != "auto" else math.ceil(n_rows / math.ceil(n_rows / most))
-        size = n_rows if ITEMS in batch else size
-        for rows in memory.blocks(n_rows, 1 if self.plan["sorts_rows"] else size):
-            part = {name: tensor[rows] for name, tensor in batch.items()}
+        n_rows, size = n_rows_of(batch), self.batch_size(without(batch, SLOTS, ROWS))
+        if self.plan["sorts_rows"]:
+            size = 1
+        elif ITEMS in batch:
+            size = n_rows
+        elif self._batch_size == "auto":  # Parts of equal size, so that the last is not tiny.
+            size = math.ceil(n_rows / math.ceil(n_rows / size))
+        for rows in memory.blocks(n_rows, size):
+            part = pick(batch, rows)
             slots = part[SLOTS][part[SLOTS] >= 0]
             self._advance(n_rows_of(part))
             if n_rows_of(part) > 1 or self.plan["takes_one_row"]:
                 yield slots, self._forward(part)
             else:
-                twice = self._forward({name: tensor[[0, 0]] for name, tensor in part.items()})
-                yield slots, {name: found[: len(slots)] for name, found in twice.items()}
+                twice = self._forward(pick(part, [0, 0]))
+                yield slots, pick(twice, slice(len(slots)))
 
     def _forward(self, batch: Batch) -> Block:
         def keep(site: Site, value: Value) -> Tensor:
             return self._to_rows(self._inner[site], value, batch)
 
-        inputs = self._feeder.cast(_without_slots(batch))
+        inputs = self._feeder.cast(without(batch, SLOTS, ROWS))
         try:
             with self._randomness.active():
                 found = capture(self._feeder, inputs, self._inner, keep)
         except (_LayerError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, IndexError, ValueError) as error:
-            raise _NetworkError(*failure(error, inputs, int(batch[ROWS][0])).args) from error
+            raise _NetworkError(*forward_error(error, inputs, int(batch[ROWS][0])).args) from error
         if missing := [name for site, name in self._inner.items() if site not in found]:
             raise ValueError(f"The network does not reach layer {missing[0]!r} on every batch.")
         return {name: found[site] for site, name in self._inner.items()}
@@ -227,10 +234,6 @@ class Reader:
 def marked_tokens(batch: Batch, plan: Plan) -> Tensor:
     """Mark the tokens that are rows: one for each word if X has words, else all real ones."""
     return batch[WORDS] if WORDS in batch else real_positions(batch, plan["paddings"][0])
-
-
-def _without_slots(batch: Batch) -> Batch:
-    return {name: tensor for name, tensor in batch.items() if name not in (SLOTS, ROWS)}
 
 
 def _with_length(tokens: Tensor, real: Tensor | None, length: int) -> Tensor:

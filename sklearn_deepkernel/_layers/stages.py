@@ -36,7 +36,7 @@ def natural_stages(probe: ShapeProbe) -> dict[str, Site]:
     return {name: site for name, site in name_sites(probe.trace).items() if site in chosen}
 
 
-def is_steady(site: Site, trace: Trace, others: list[Trace | None]) -> bool:
+def has_fixed_call_count(site: Site, trace: Trace, others: list[Trace | None]) -> bool:
     """Tell a stage from a step of a loop over the tokens, which other lengths call more or less."""
     passes = [trace, *(other for other in others if other and not other.error)]
     return len({sum(call.module == site.module for call in one.calls) for one in passes}) == 1

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from itertools import chain
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._models.feeding import all_finite
@@ -88,11 +87,6 @@ def _require_disk(n_bytes: int) -> None:
             f"and for {folder} ({free / 2**30:,.2f} GiB free). Use fewer rows or layers, or "
             "pooling='mean', or point TMPDIR to a larger disk."
         )
-
-
-def stack_rows(parts: list[Tensor]) -> Tensor:
-    """Concatenate blocks of rows, without copying a single one."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def check_width(layer: str, width: int, expected: int) -> None:

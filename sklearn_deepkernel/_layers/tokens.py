@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.conversion import as_list, is_ragged
+from .._inputs.conversion import as_array, as_list, is_ragged
 from .._inputs.sources import Source
-from .._inputs.tables import N_WORDS, WORDS, Batch, Labels
+from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, n_rows_of
 from .._utils.arrays import to_numpy
-from .padding.grouping import n_rows_of
 from .plans import Plan
 from .reader import marked_tokens
 
@@ -34,7 +33,7 @@ def token_form(y: Any) -> str:
         return "ragged"
     if y is None or hasattr(y, "columns") or hasattr(y, "tocsr"):
         return ""
-    values = to_numpy(y) if isinstance(y, Tensor) else np.asarray(y)
+    values = as_array(y)
     if values.dtype == object and values.ndim == 1 and len(values) and np.ndim(values[0]) == 1:
         return "ragged"  # A column of lists, which happen to have one length.
     if values.ndim > 2:
@@ -51,7 +50,7 @@ def token_form(y: Any) -> str:
     return "matrix" if classes or (ignored.sum() > 1 and (rest > IGNORED / 2).all()) else ""
 
 
-class Tokens:
+class TokenRows:
     """Marks the tokens that become rows as batches pass, and remembers where they were.
 
     With `labelled`, those are the tokens that have a target in y, or else in what X carries.
@@ -129,7 +128,7 @@ class Tokens:
         return matrix
 
 
-def typed(labels: Labels) -> Labels:
+def with_common_dtype(labels: Labels) -> Labels:
     """Give the targets of tokens the dtype that they have in common."""
     return None if labels is None else np.array(labels.tolist())
 

@@ -93,10 +93,7 @@ def _watch(
     handles = []
     try:
         for name in filter(None, names):
-            module: Any = feeder.module
-            for step in name.split("."):  # TorchScript has no get_submodule.
-                module = module._modules[step]
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not isinstance(module := feeder.modules[name], torch.jit.ScriptModule):
                 handles += hook(name, module)
         visit(OUTPUT, feeder.call(inputs))
     except _Finished:
@@ -130,7 +127,7 @@ def capture(
     return kept
 
 
-class Seen(NamedTuple):
+class TensorInfo(NamedTuple):
     """What a trace notes about a value."""
 
     shape: tuple[int, ...]
@@ -147,7 +144,7 @@ class Seen(NamedTuple):
 class Trace:
     """One forward pass: its values in execution order, and which call made which."""
 
-    seen: dict[Site, Seen] = dataclasses.field(default_factory=dict)
+    seen: dict[Site, TensorInfo] = dataclasses.field(default_factory=dict)
     calls: dict[Site, list[Site]] = dataclasses.field(default_factory=lambda: {OUTPUT: []})
     error: Exception | None = None
     """Why the pass did not end. The layers before that can still be read."""
@@ -168,7 +165,7 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
             version = 0 if tensor.is_inference() else tensor._version
             origin = (serial, version, tensor.numel(), int(tensor.storage_offset()))
             layout = tuple(tensor.shape), tensor.stride()
-            result.seen[site] = Seen(
+            result.seen[site] = TensorInfo(
                 *layout, tensor.dtype, lengths is not None, origin, len(entered)
             )
 
@@ -187,7 +184,7 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
 
     note(INPUT, tuple(inputs.values()))
     try:
-        _watch(feeder, inputs, dict(feeder.module.named_modules()), visit)
+        _watch(feeder, inputs, feeder.modules, visit)
     except Exception as error:
         result.error = error
     return result

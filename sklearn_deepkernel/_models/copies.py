@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .._utils import memory
 from .linear import speed_up_linear_layers
-from .unwrapping import bare
+from .unwrapping import without_wrappers
 
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
 _OPAQUE = (type, types.ModuleType, Tensor, torch.jit.ScriptModule)
@@ -142,11 +142,11 @@ def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     duplicate = _copy_by_pickle(module, memo, closures) if closures else copy.deepcopy(module, memo)
     for part, twin in list(zip(module.modules(), duplicate.modules(), strict=False)):
         for name, child in twin._modules.items():
-            if child is not None and bare(child) is not child:
-                twin._modules[name] = bare(child)
+            if child is not None and without_wrappers(child) is not child:
+                twin._modules[name] = without_wrappers(child)
         if _is_compiled(forward := vars(part).get("forward", part)):
             twin.forward = copy.deepcopy(inspect.unwrap(forward, stop=inspect.ismethod), memo)
-    return bare(duplicate)
+    return without_wrappers(duplicate)
 
 
 def _attributes(module: nn.Module) -> Iterator[Any]:

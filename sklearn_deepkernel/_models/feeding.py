@@ -1,5 +1,6 @@
 """Casting a batch as a module needs it, and calling the module on it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -82,6 +83,11 @@ class Feeder:
         self._keywords = None if {PLAIN, ITEMS} & casts.keys() else _keywords(self.signature, names)
         self.fed = self._keywords or names
         """The inputs that the module gets."""
+
+    @functools.cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        """The module and all its parts, by name."""
+        return dict(self.module.named_modules())
 
     def check_names(self, batch: Batch) -> None:
         """Refuse a batch with other entries than those of fit."""

@@ -1,6 +1,7 @@
 """Rows as a skorch net would feed them to its module."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import skorch.dataset
@@ -10,16 +11,16 @@ from skorch.utils import is_dataset
 from torch import Tensor, nn
 from torch.utils import data
 
-from .._inputs.signatures import Signature
-from .._inputs.sources import (
+from .._inputs.loaders import (
     check_fixed_order,
     has_placeholder_labels,
     keeps_order,
     with_own_generator,
 )
+from .._inputs.signatures import Signature
 from .copies import replica
 from .feeding import device_of, float_dtype
-from .unwrapping import bare, own_methods, with_attributes
+from .unwrapping import overrides, with_attributes, without_wrappers
 
 _ADVICE = "Pass net.module_ as the network, with X as the module takes it."
 
@@ -33,9 +34,9 @@ def fed_batches(net: NeuralNet, batches: Iterable[Any]) -> data.DataLoader:
 
     The net's own ``evaluation_step`` and ``infer`` run on each, up to their call of the module.
     """
-    if own_methods(net, "infer", "evaluation_step"):
-        return _loader(_Fed(net, batches, labelled=True))
-    return batches if isinstance(batches, data.DataLoader) else _loader(_Batches(batches))
+    if overrides(net, "infer", "evaluation_step"):
+        return _loader(lambda: _intercepted(net, batches, labelled=True))
+    return batches if isinstance(batches, data.DataLoader) else _loader(lambda: iter(batches))
 
 
 def fed_rows(net: NeuralNet, module: nn.Module, X: Any, *, any_order: bool) -> data.DataLoader:
@@ -47,53 +48,48 @@ def fed_rows(net: NeuralNet, module: nn.Module, X: Any, *, any_order: bool) -> d
         if not keeps_order(batches):
             raise ValueError("This skorch net's iterator_valid shuffles or drops rows of X.")
     labelled = (is_dataset(X) or batches is X) and not has_placeholder_labels(X)
-    return _loader(_Fed(net, batches, labelled=labelled))
+    return _loader(lambda: _intercepted(net, batches, labelled=labelled))
 
 
-def _loader(batches: data.IterableDataset) -> data.DataLoader:
-    return data.DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
-
-
-class _Batches(data.IterableDataset):
-    def __init__(self, batches: Iterable[Any]) -> None:
-        self._batches = batches
+class _Repeatable(data.IterableDataset):
+    def __init__(self, iterate: Callable[[], Iterator[Any]]) -> None:
+        self._iterate = iterate
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._batches)
+        return self._iterate()
 
 
-class _Fed(data.IterableDataset):
-    def __init__(self, net: NeuralNet, batches: Iterable[Any], *, labelled: bool) -> None:
-        self._net, self._batches, self._labelled = net, batches, labelled
+def _loader(iterate: Callable[[], Iterator[Any]]) -> data.DataLoader:
+    return data.DataLoader(_Repeatable(iterate), batch_size=None, collate_fn=lambda batch: batch)
 
-    def __iter__(self) -> Iterator[Any]:
-        # skorch puts all its modules in eval mode, and those are the user's.
-        modules = {n: replica(m) for n, m in vars(self._net).items() if isinstance(m, nn.Module)}
-        net, module = with_attributes(self._net, **modules), bare(modules["module_"])
-        calls: list[Any] = []
-        checked = False
 
-        def note(_: nn.Module, args: Any, kwargs: Any) -> Any:
-            calls.append(_inputs(module, args, kwargs))
-            if checked:
-                raise _Reached
-            dtype = float_dtype(module)
-            return _copied(args, dtype), _copied(kwargs, dtype)
+def _intercepted(net: NeuralNet, batches: Iterable[Any], *, labelled: bool) -> Iterator[Any]:
+    """Yield what the module gets for each batch. It runs on the first alone, to count its calls."""
+    # skorch puts all its modules in eval mode, and those are the user's.
+    modules = {n: replica(m) for n, m in vars(net).items() if isinstance(m, nn.Module)}
+    net, module = with_attributes(net, **modules), without_wrappers(modules["module_"])
+    calls: list[Any] = []
+    checked = False
 
-        module.register_forward_pre_hook(note, with_kwargs=True, prepend=True)
-        for batch in with_own_generator(self._batches):
-            calls.clear()
-            try:  # noqa: SIM105
-                net.evaluation_step(_copied(batch, None))
-            except _Reached:
-                pass
-            if len(calls) != 1:
-                raise ValueError(
-                    f"This skorch net's own infer calls its module {len(calls)} times for a batch, "
-                    f"so a row has no one value at a layer. {_ADVICE}"
-                )
-            checked = True
-            yield calls[0], skorch.dataset.unpack_data(batch)[1] if self._labelled else None
+    def note(_: nn.Module, args: Any, kwargs: Any) -> Any:
+        calls.append(_inputs(module, args, kwargs))
+        if checked:
+            raise _Reached
+        dtype = float_dtype(module)
+        return _copied(args, dtype), _copied(kwargs, dtype)
+
+    module.register_forward_pre_hook(note, with_kwargs=True, prepend=True)
+    for batch in with_own_generator(batches):
+        calls.clear()
+        with suppress(_Reached):
+            net.evaluation_step(_copied(batch, None))
+        if len(calls) != 1:
+            raise ValueError(
+                f"This skorch net's own infer calls its module {len(calls)} times for a batch, "
+                f"so a row has no one value at a layer. {_ADVICE}"
+            )
+        checked = True
+        yield calls[0], skorch.dataset.unpack_data(batch)[1] if labelled else None
 
 
 def _inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from .copies import replica
 from .pretrained import bake_parametrizations
-from .unwrapping import bare, ends_in_skorch_net, feeding_steps, split_network
+from .unwrapping import ends_in_skorch_net, feeding_steps, split_network, without_wrappers
 
 
 def portable(network: Any) -> Any:
@@ -24,7 +24,7 @@ def portable(network: Any) -> Any:
         return network
     if isinstance(end, NeuralNet):
         steps, end = [*steps, *(("net", step) for step in feeding_steps(end))], end.module_
-    module = with_plain_weights(bare(end))
+    module = with_plain_weights(without_wrappers(end))
     return Pipeline([*steps, ("module", module)]) if steps else module
 
 

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._inputs.conversion import is_ragged
+from .._inputs.conversion import as_array, is_ragged
 from .._inputs.signatures import Signature
 from .._inputs.sources import Source
-from .._inputs.tables import BLANK, PLAIN, Batch, Table
+from .._inputs.tables import BLANK, PLAIN, Batch, Table, without
 from .._utils import memory
-from .._utils.arrays import to_numpy, to_tensor
 from .._utils.randomness import Draws
 from .copies import replica
 from .feeding import Casts, Feeder, device_of, possible_casts
@@ -58,7 +57,7 @@ def apply_roles(table: Table, roles: dict[str, Any]) -> Table:
     left_out, blanks = roles.get("left_out", []), roles.get("blank", {})
     if not blanks and table.columns.keys().isdisjoint(left_out):
         return table
-    columns = {name: rows for name, rows in table.columns.items() if name not in left_out}
+    columns = without(table.columns, *left_out)
     for name, (shape, dtype) in blanks.items():
         given = (table.columns | table.aside).get(name)
         size = (table.n_rows, *shape) if given is None else given.shape
@@ -72,7 +71,7 @@ def _equal_to_y(source: Source, y: Any) -> set[str]:
     start = n_bytes = 0
     if is_ragged(y):
         return set()
-    targets = None if y is None else to_numpy(y) if isinstance(y, Tensor) else np.atleast_1d(y)
+    targets = None if y is None else np.atleast_1d(as_array(y))
     for table in source.peek():
         part = table.labels if targets is None else targets[start : start + table.n_rows]
         candidates = table.columns.keys() - {PLAIN} if names is None else names
@@ -87,7 +86,7 @@ def _equal_to_y(source: Source, y: Any) -> set[str]:
 def _equal(column: Any, y: np.ndarray | None) -> bool:
     if y is None or not isinstance(column, np.ndarray | Tensor) or y.dtype.kind not in "biufO":
         return False
-    values = to_numpy(to_tensor(column)) if np.prod(column.shape) == y.size else None
+    values = as_array(column) if np.prod(column.shape) == y.size else None
     if values is None or len(values) != len(y) or np.ndim(y.flat[0]):
         return False
     if values.dtype.kind == y.dtype.kind == "f":  # One of them may have been cast to float32.
@@ -99,19 +98,19 @@ def _needs(module: nn.Module, sample: Batch, names: list[str]) -> dict[str, str]
     """Find the entries whose "values" reach a layer, and those whose "presence" alone is needed."""
     parameters, _, takes_any = Signature.of(module)
     unused = set() if takes_any or len(parameters) <= 1 else {*names} - {*parameters}
-    batch = {name: rows for name, rows in sample.items() if name not in unused}
+    batch = without(sample, *unused)
     if batch.keys().isdisjoint(names) or (given := _layer_values(module, batch)) is None:
         return {}
     needs = {}
     for name in [name for name in names if name in batch]:
-        rest = {other: rows for other, rows in batch.items() if other != name}
-        without = _layer_values(module, rest)
+        rest = without(batch, name)
+        absent = _layer_values(module, rest)
         # The two rows' own values may be just those that change nothing, such as zeros.
         constants = (batch | {name: torch.full_like(batch[name], value)} for value in (0, 1))
-        others = [_layer_values(module, one) for one in constants] + [without]
+        others = [_layer_values(module, one) for one in constants] + [absent]
         if not (any(others) and all(_same(given, other) for other in others)):
             needs[name] = "values"
-        elif without is None:
+        elif absent is None:
             needs[name] = "presence"
         else:
             batch = rest

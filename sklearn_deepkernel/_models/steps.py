@@ -9,18 +9,13 @@ import torch
 from skorch import NeuralNet
 from torch import nn
 
-from .._inputs.chunks import Prepared, shapes
+from .._inputs.chunks import LazyRows
+from .._inputs.containers import count_rows, is_array_like, take_rows
+from .._inputs.loaders import check_fixed_order
 from .._inputs.processors import kind_of, open_raw
 from .._inputs.raw import as_rows
-from .._inputs.sources import (
-    Source,
-    check_fixed_order,
-    count_rows,
-    is_array_like,
-    open_source,
-    take_rows,
-)
-from .._inputs.tables import Batch, Table
+from .._inputs.sources import Source, open_source
+from .._inputs.tables import Batch, Table, shapes
 from .._inputs.text import check_pairs
 from .._utils import memory
 from .nets import fed_rows
@@ -29,7 +24,8 @@ from .unwrapping import preprocess
 
 # What a row such as a file's path takes while it is prepared cannot be known.
 _MOST_RAW_ROWS = 256
-_COMPANY = 62
+# Two rows are prepared among this many others, to see whether that changes them.
+_OTHER_ROWS = 62
 
 
 def first_source(
@@ -89,7 +85,7 @@ def _in_chunks(X: Any, prepare: Callable[[Any], Source]) -> Source:
     is_table = len(getattr(X, "columns", ())) > 1 or getattr(X, "dtype", np.dtype("O")).kind == "f"
     if isinstance(pair, Table) and not is_table:
         size = min(size, _MOST_RAW_ROWS)
-    if n_rows <= size or pair.n_rows != 2 or _depends_on_company(part, pair, n_rows):
+    if n_rows <= size or pair.n_rows != 2 or _depends_on_batch(part, pair, n_rows):
         return prepare(X)
 
     def tables(positions: Sequence[int]) -> Iterator[Table]:
@@ -100,16 +96,16 @@ def _in_chunks(X: Any, prepare: Callable[[Any], Source]) -> Source:
                 error.add_note(f"The steps were given the rows of X from {positions[block][0]} on.")
                 raise
 
-    return Prepared(n_rows, tables)
+    return LazyRows(n_rows, tables)
 
 
-def _depends_on_company(part: Callable[[Sequence[int]], Source], pair: Source, n_rows: int) -> bool:
+def _depends_on_batch(part: Callable[[Sequence[int]], Source], pair: Source, n_rows: int) -> bool:
     """Tell steps that pad to the longest row or scale by the largest from those that only draw."""
     if not isinstance(pair, Table):
         return False
-    company = [0, 1, *np.linspace(2, n_rows - 1, _COMPANY, dtype=int)]
+    batch = [0, 1, *np.linspace(2, n_rows - 1, _OTHER_ROWS, dtype=int)]
     alone, again, among = (
-        next(source.peek()).take(slice(2)) for source in (pair, part([0, 1]), part(company))
+        next(source.peek()).take(slice(2)) for source in (pair, part([0, 1]), part(batch))
     )
     return _close(alone, again) and not _close(alone, among)
 

@@ -17,8 +17,9 @@ from skorch.dataset import ValidSplit
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from .._inputs.containers import is_array_like, is_tuple_of_inputs, take_rows
 from .._inputs.conversion import split_labels
-from .._inputs.sources import gather, is_array_like, is_tuple_of_inputs, open_source, take_rows
+from .._inputs.sources import gather, open_source
 from .._inputs.tables import PLAIN, Batch, Table, is_positional
 from .._utils.arrays import to_numpy
 from .._utils.memory import CPU
@@ -71,22 +72,22 @@ def clone_template(template: Any) -> Any:
     return twin
 
 
-def at_hand(template: Any, X: Any, y: Any) -> tuple[Any, Any]:
+def indexable(template: Any, X: Any, y: Any) -> tuple[Any, Any]:
     """Return X so that its rows can be taken by position, with its y."""
     steps, net = split_network(template)
     if is_array_like(X) or is_tuple_of_inputs(X) or steps:
         return X, y
-    own_code = isinstance(net, NeuralNet) and _has_own_code(net)
-    if own_code and isinstance(X, Mapping) and y is not None:
+    custom = isinstance(net, NeuralNet) and _has_custom_feeding(net)
+    if custom and isinstance(X, Mapping) and y is not None:
         return X, y
-    if own_code and isinstance(X, Dataset) and not isinstance(X, IterableDataset):
+    if custom and isinstance(X, Dataset) and not isinstance(X, IterableDataset):
         labels = (split_labels(X[row])[1] for row in range(len(X)))  # type: ignore[arg-type]
         return X, np.array(list(labels)) if y is None else y
     table = gather(open_source(X, any_order=y is None))
-    return _as_arrays(table.columns) if own_code else table, table.labels if y is None else y
+    return _as_arrays(table.columns) if custom else table, table.labels if y is None else y
 
 
-def _has_own_code(net: NeuralNet) -> bool:
+def _has_custom_feeding(net: NeuralNet) -> bool:
     """Tell a net that may change X on its way to the module, in training or afterwards."""
     own_loader = net.iterator_train is not DataLoader or hasattr(net, "iterator_train__collate_fn")
     return own_loader or bool(feeding_steps(net))
@@ -116,7 +117,7 @@ def train(
         transformers, prepared = transformers_of(steps), X
         for transformer in transformers:
             prepared = transformer.fit_transform(prepared, take_rows(y, rows))
-        inputs, dry_run = _rehearse(net, prepared, try_module)
+        inputs, dry_run = _dry_run(net, prepared, try_module)
         targets = None if y is None else take_rows(_targets_for(net, y, dry_run), rows)
         if groups is not None and _splits_by_groups(net.train_split):
             # As a parameter of fit, skorch would give them to the module too.
@@ -125,7 +126,7 @@ def train(
 
     def first_loss() -> Tensor:
         _, net, inputs, targets = prepare()
-        training, _ = _sized(net, inputs).get_split_datasets(inputs, targets)
+        training, _ = _initialized(net, inputs).get_split_datasets(inputs, targets)
         return net.train_step_single(next(iter(net.get_iterator(training, training=True))))["loss"]
 
     device = torch.device(split_network(template)[1].device or "cpu")
@@ -142,14 +143,14 @@ def train(
     return transformers + feeding_steps(net), net.module_
 
 
-def _rehearse(
+def _dry_run(
     net: NeuralNet, X: Any, try_module: Callable[[nn.Module, Batch], DryRun]
 ) -> tuple[Any, DryRun]:
     """Try the untrained module, and return X in the form that the net is to be trained on."""
-    trial = _sized(clone(net).set_params(device="cpu"), X)
+    trial = _initialized(clone(net).set_params(device="cpu"), X)
     module = eval_copy(trial.module_)
     with torch.no_grad():
-        if _has_own_code(trial):
+        if _has_custom_feeding(trial):
             # The net's own code gets X as it is, but for the precision of floats.
             if getattr(X, "dtype", None) == np.float64 and float_dtype(module) == torch.float32:
                 X = X.astype(np.float32)
@@ -162,7 +163,7 @@ def _rehearse(
     return _as_arrays(feeder.arguments(feeder.cast(table.take(slice(None)), device=CPU))), dry_run
 
 
-def _sized(net: NeuralNet, X: Any) -> NeuralNet:
+def _initialized(net: NeuralNet, X: Any) -> NeuralNet:
     """Initialise the net, with the input size that its callbacks would give it in training."""
     for _, callback in net.initialize().callbacks_:
         if isinstance(callback, InputShapeSetter):

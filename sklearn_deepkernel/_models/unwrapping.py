@@ -70,7 +70,9 @@ def unwrap(network: Any, X: Any = None, search: Any = None) -> tuple[list[Any], 
         raise ValueError("network has lazy layers that have no weights yet. Train it first.")
     if any(parameter.is_meta for parameter in end.parameters()):
         raise ValueError("network has weights on the meta device. Load it without offloading.")
-    return [part_of_processor(step, end) for step in transformers], _as_it_encodes(bare(end))
+    return [part_of_processor(step, end) for step in transformers], _with_truncation(
+        without_wrappers(end)
+    )
 
 
 def _load(name: Any, steps: list[Any], X: Any, search: Any) -> tuple[list[Any], nn.Module]:
@@ -85,7 +87,7 @@ def _load(name: Any, steps: list[Any], X: Any, search: Any) -> tuple[list[Any], 
     return steps, module
 
 
-def _as_it_encodes(module: Any) -> nn.Module:
+def _with_truncation(module: Any) -> nn.Module:
     """Add the cut to ``truncate_dim``, which a SentenceTransformer makes outside ``forward``."""
     if kind_of(module) != "sentences" or module.truncate_dim is None:
         return module
@@ -104,13 +106,13 @@ def feeding_steps(net: NeuralNet) -> list[NeuralNet]:
     """Return the net without its module, as a step, if it may change X on its way there."""
     settings = net.get_params_for("iterator_valid").keys()
     plain = net.dataset is skorch.dataset.Dataset and net.iterator_valid is DataLoader
-    if plain and not ("collate_fn" in settings or own_methods(net, *_FEEDING)):
+    if plain and not ("collate_fn" in settings or overrides(net, *_FEEDING)):
         return []
     dropped = ("module", "module_", "optimizer_", "history_", "train_split", "callbacks")
     return [with_attributes(net, **dict.fromkeys(dropped), callbacks_=[])]
 
 
-def own_methods(net: NeuralNet, *names: str) -> bool:
+def overrides(net: NeuralNet, *names: str) -> bool:
     """Tell whether any of these methods is the user's, and not skorch's."""
     return any(not getattr(getattr(net, n), "__module__", "").startswith("skorch.") for n in names)
 
@@ -134,9 +136,9 @@ def preprocess(transformers: list[Any], X: Any) -> Any:
     return X
 
 
-def bare(module: nn.Module) -> nn.Module:
+def without_wrappers(module: nn.Module) -> nn.Module:
     """Take off the wrappers of torch.compile, DataParallel and DistributedDataParallel."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return bare(module.module)
-    compiled = module._modules.get("_orig_mod") if "_orig_mod" in module._modules else None
-    return module if compiled is None else bare(compiled)
+        return without_wrappers(module.module)
+    compiled = dict(module.named_children()).get("_orig_mod")
+    return module if compiled is None else without_wrappers(compiled)

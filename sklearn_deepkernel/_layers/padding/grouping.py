@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from ..._inputs.chunks import shapes
-from ..._inputs.tables import Batch
+from ..._inputs.tables import Batch, concatenate, pick, shapes
+from ..._inputs.tables import n_rows_of as n_rows_of
 from .positions import Padding, at_positions, margins, real_positions
 
 SLOTS = ":slots"
@@ -15,21 +15,13 @@ ROWS = ":rows"
 """The entry that says which row of X each row is."""
 
 
-def n_rows_of(batch: Batch) -> int:
-    """Return the number of rows."""
-    return len(next(iter(batch.values())))
-
-
 def by_length(batches: list[Batch], paddings: list[Padding]) -> list[Batch]:
     """Return one batch for each shape that the stripped rows have, the largest first."""
     groups = collections.defaultdict(list)
     for batch in batches:
         for part in _stripped(batch, paddings):
             groups[tuple(shapes(part).values())].append(part)
-    return [
-        parts[0] if len(parts) == 1 else {n: torch.cat([p[n] for p in parts]) for n in parts[0]}
-        for _, parts in sorted(groups.items(), reverse=True)
-    ]
+    return [concatenate(groups[shape]) for shape in sorted(groups, reverse=True)]
 
 
 def _stripped(batch: Batch, paddings: list[Padding]) -> Iterator[Batch]:
@@ -43,12 +35,11 @@ def _stripped(batch: Batch, paddings: list[Padding]) -> Iterator[Batch]:
         yield from _stripped(batch, others)
         return
     before, after = margins(real)
-    lengths = (
-        real.shape[1] - before - (after if padding["strip"] == "all" else after * (before > 0))
-    )
+    if padding["strip"] == "leads":
+        after = after * (before > 0)
+    lengths = real.shape[1] - before - after
     padding = padding | {"inputs": padding["inputs"] | {SLOTS: 1}}
     for length in lengths.unique().tolist():
         rows = (lengths == length).nonzero()[:, 0]
-        part = {name: tensor[rows] for name, tensor in batch.items()}
         positions = before[rows, None] + torch.arange(length)
-        yield from _stripped(at_positions(part, padding, positions), others)
+        yield from _stripped(at_positions(pick(batch, rows), padding, positions), others)

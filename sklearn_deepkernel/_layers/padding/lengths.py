@@ -15,7 +15,7 @@ _EARLY_SITES = 24
 _SHORTEST_TRIAL = 8
 
 
-class Course(NamedTuple):
+class Alignment(NamedTuple):
     """How the padded axis of the inputs runs through a layer."""
 
     axes: tuple[int, ...] = ()
@@ -52,14 +52,14 @@ class LengthProbe:
         """Whether rows can be run without their padding."""
         return len(self.traces) == 2
 
-    def is_filler(self, site: Site) -> bool:
+    def is_internal_padding(self, site: Site) -> bool:
         """Tell a layer that shrinks or vanishes as rows grow: the network's own padding."""
         if any(site not in trace.seen for trace in self.traces.values()):
             return True
         sizes = [math.prod(trace.seen[site].shape) for trace in self.traces.values()]
         return len(sizes) == 2 and sizes[0] < sizes[1]
 
-    def course(self, site: Site, channels: int | None) -> Course:
+    def alignment(self, site: Site, channels: int | None) -> Alignment:
         """Find where the padding is in a layer, by its sizes and else by its values."""
         full = self._probe.row_shape(site)
         shapes = {
@@ -69,24 +69,28 @@ class LengthProbe:
         }
         others = [a for a in range(len(full)) if a != channels and len(full) > 1 and full[a] > 1]
         if not shapes:
-            return self._course_by_values(site, others)
+            return self._alignment_by_values(site, others)
         axes = tuple(a for a, n in enumerate(full) if any(s[a] != n for s in shapes.values()))
         length, shape = min(shapes.items())
         if len(axes) == 1 and all(s[axes[0]] == n for n, s in shapes.items()):
-            return Course(axes, "" if self._is_reversed(site, axes[0]) else "start")
+            return Alignment(axes, "" if self._is_reversed(site, axes[0]) else "start")
         if len(axes) > 1:
-            return Course(axes)
+            return Alignment(axes)
         for axis in axes or (others if len(full) == 2 else ()):
             steady = len({s[axis] for s in shapes.values()}) == 1
-            if steady and shape[axis] > length and self._carries(length, shape[axis], length - 1):
-                return Course((axis,), "start")  # The network pads inside itself.
+            if (
+                steady
+                and shape[axis] > length
+                and self._last_token_reaches(length, shape[axis], length - 1)
+            ):
+                return Alignment((axis,), "start")  # The network pads inside itself.
         if not axes:
-            return Course()
+            return Alignment()
         size, growth = shape[axes[0]], full[axes[0]] - shape[axes[0]]
         if size > length:  # A prefix, if the last token is still last.
-            return Course(axes, "end" * self._carries(length, size, size - 1))
+            return Alignment(axes, "end" * self._last_token_reaches(length, size, size - 1))
         stride = round((self._full - length) / growth) if growth else round(length / size)
-        return Course(axes, "end", max(1, stride))
+        return Alignment(axes, "end", max(1, stride))
 
     def _ndim(self, site: Site) -> int:
         return len(self._probe.trace.seen[site].shape)
@@ -99,12 +103,12 @@ class LengthProbe:
         along = [] if changed is None else _along(changed, axis + 1).tolist()
         return along[-1:] == [True] and not any(along[:-1])
 
-    def _carries(self, length: int, size: int, position: int) -> bool:
+    def _last_token_reaches(self, length: int, size: int, position: int) -> bool:
         """Tell whether the last token reaches this one position, on some axis of this size."""
         changes = self._changes(length, size, length - 1)
         return any(changed.nonzero().flatten().tolist() == [position] for changed in changes)
 
-    def _course_by_values(self, site: Site, axes: list[int]) -> Course:
+    def _alignment_by_values(self, site: Site, axes: list[int]) -> Alignment:
         """Place the padding of a network that takes one length only."""
         shape, full = self._probe.row_shape(site), self._full
         reached = []
@@ -115,13 +119,13 @@ class LengthProbe:
         if len(reached) == 1:
             size = shape[reached[0]]
             if size == full:
-                return Course((*reached,), "start")
-            if size < full or self._carries(full, size, size - 1):
-                return Course((*reached,), "end", max(1, round(full / size)))
+                return Alignment((*reached,), "start")
+            if size < full or self._last_token_reaches(full, size, size - 1):
+                return Alignment((*reached,), "end", max(1, round(full / size)))
         # An axis that the inputs reach from its first appearance on may mix padding in anywhere.
         firsts = {axis: self._changes(full, shape[axis], full // 2)[:1] for axis in axes}
         mixed = [axis for axis, first in firsts.items() if first and first[0].any()]
-        return Course(tuple(reached or (mixed if len(shape) == 2 else ())))
+        return Alignment(tuple(reached or (mixed if len(shape) == 2 else ())))
 
     def _changes(self, length: int, size: int, start: int) -> list[Tensor]:
         """Alter the input from `start` on. See where that shows on the first axes of this size."""

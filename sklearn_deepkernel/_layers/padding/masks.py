@@ -47,7 +47,7 @@ class Candidate(NamedTuple):
 def find_masks(rows: Batch, fed: Collection[str]) -> list[Candidate]:
     """Give each axis of an input to the mask with the best claim to it. Where two tie, to none."""
     rows = {name: tensor.cpu() for name, tensor in rows.items() if not name.startswith(RESERVED)}
-    masks = list(_readings(rows)) if len(rows) > 1 else []
+    masks = list(_interpretations(rows)) if len(rows) > 1 else []
     claims: list[dict[str, tuple[Claim, list[int]]]] = [{} for _ in masks]
     for name in rows:
         if is_named_mask(name):
@@ -122,7 +122,7 @@ def _only_axis(tensor: Tensor) -> int:
     return axes[0] if len(axes) == 1 else 0
 
 
-def _readings(rows: Batch) -> Iterator[Padding]:
+def _interpretations(rows: Batch) -> Iterator[Padding]:
     """Yield every way in which an entry could mark padding."""
     for name, tensor in rows.items():
         values: list[int] = []

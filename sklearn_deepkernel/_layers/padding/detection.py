@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ..._inputs.signatures import features_of, names_padding
-from ..._inputs.tables import Batch
-from ..independence import distance
+from ..._inputs.tables import Batch, pick
+from ..independence import relative_difference
 from ..probe import ShapeProbe, rows_first
 from .lengths import LengthProbe
 from .masks import find_masks, image_masks
@@ -38,17 +38,17 @@ def find_paddings(probe: ShapeProbe, rows: Batch, *, always_strip: bool) -> list
         lengths = next((t for t in itertools.chain([first], trials) if t.takes_any_length), first)
         padding = lengths.padding
         if candidate.is_sure or _is_ignored(probe, rows, padding):
-            told = always_strip or _is_told(probe, padding)
-            if told and lengths.takes_any_length and not _has_positions(rows, padding):
+            used = always_strip or _is_used(probe, padding)
+            if used and lengths.takes_any_length and not _has_positions(rows, padding):
                 padding["strip"] = "all"
             found.append(lengths)
-    sides = [LengthProbe(probe, side) for side in image_masks(rows) if _is_told(probe, side)]
+    sides = [LengthProbe(probe, side) for side in image_masks(rows) if _is_used(probe, side)]
     found += sides if len(sides) == 2 and all(side.takes_any_length for side in sides) else []
     owned = {name for lengths in found for name in lengths.padding["inputs"]}
     return found + [LengthProbe(probe, padding) for padding in _padding_ids(probe, rows, owned)]
 
 
-def _is_told(probe: ShapeProbe, padding: Padding) -> bool:
+def _is_used(probe: ShapeProbe, padding: Padding) -> bool:
     """Tell whether forward names the mask, or takes it among others and responds to it."""
     name, length = padding["name"], padded_length(probe.sample, padding)
     if name not in probe.feeder.fed or name in probe.feeder.signature.names:
@@ -86,14 +86,14 @@ def _is_ignored(probe: ShapeProbe, rows: Batch, padding: Padding) -> bool:
     if real.all():
         return named or _is_ignored(probe, _half_padded(rows, padding), padding)
     row = [int(real.sum(dim=1).argmin())] * 2
-    padded = {name: tensor[row] for name, tensor in rows.items()}
+    padded = pick(rows, row)
     positions = margins(real[row])[0][:, None] + torch.arange(int(real[row[0]].sum()))
     long, short = (probe.last_value(b) for b in (padded, at_positions(padded, padding, positions)))
     if long is None or short is None or long.ndim != short.ndim:
         return False
     if named:  # Any causal network answers alike for the first tokens, so that alone is no proof.
         long = long[tuple(map(slice, short.shape))]
-    return distance(long, short) <= probe.rounding
+    return relative_difference(long, short) <= probe.rounding
 
 
 def _padding_ids(probe: ShapeProbe, rows: Batch, owned: set[str]) -> Iterator[Padding]:
@@ -116,14 +116,16 @@ def _padding_ids(probe: ShapeProbe, rows: Batch, owned: set[str]) -> Iterator[Pa
             if torch.equal(start, ids[name]) or torch.equal(start.flip(0), ids[name]):  # Or sorted.
                 inputs = {name: 1} | {n: 1 for n in names if ids[n].shape == ids[name].shape}
                 padding = Padding(name=name, kind="ids", value=0, inputs=inputs, strip="none")
-                if (pad := tables[site]) is None and (pad := _filler(probe, rows, padding)) is None:
+                if (pad := tables[site]) is None and (
+                    pad := _inferred_pad_id(probe, rows, padding)
+                ) is None:
                     continue
                 names.remove(name)
                 yield padding | {"value": pad}
                 break
 
 
-def _filler(probe: ShapeProbe, rows: Batch, padding: Padding) -> int | None:
+def _inferred_pad_id(probe: ShapeProbe, rows: Batch, padding: Padding) -> int | None:
     """Return an id that pads the rows, if the network is found to ignore it."""
     for end in (-1, 0):
         trial = padding | {"value": int(rows[padding["name"]][:, end].flatten().mode().values)}
