@@ -130,10 +130,11 @@ def read_layers(
     ----------
     network : name, nn.Module, fitted skorch net, Pipeline ending in one, or None
         A fixed network, as for :class:`LayerKernelPCA`. It is not changed.
-    X : array-like, dict of array-likes, Dataset or DataLoader
-        Its input.
+    X : array-like, dict of array-likes, raw rows, Dataset or DataLoader
+        Its input. A Hugging Face name also takes text, images or audio.
     y : array-like, default=None
-        Targets for each token. With them, each labelled token is a row. Others are not used.
+        Targets for each token make each labelled token a row. Any other y only keeps an entry of
+        X that equals it out of the layers.
     layers : "auto", str, int or a sequence of those, default="auto"
         As in :class:`KernelRelevantDimension`.
     pooling, batch_size, dtype, device, verbose
@@ -167,8 +168,8 @@ def list_layers(network: Any, X: Any) -> dict[str, tuple[int, ...]]:
     ----------
     network : name, nn.Module, fitted skorch net, Pipeline, FrozenEstimator or None
         The network, in any form that the estimators take as a fixed one. It is not changed.
-    X : array-like, dict of array-likes, Dataset or DataLoader
-        Its input. Only two rows are run through the network.
+    X : array-like, dict of array-likes, raw rows, Dataset or DataLoader
+        Its input, as for :func:`read_layers`. Only two rows are run through the network.
 
     Returns
     -------

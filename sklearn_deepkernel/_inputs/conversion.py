@@ -1,6 +1,6 @@
 """From arrays, data frames, sparse matrices, dicts and a dataset's items to tables."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,10 @@ from .._utils.arrays import to_numpy, to_tensor
 from .tables import PLAIN, Labels, Table, by_position
 
 LABEL_KEYS = ("labels", "label")
+NAME_THE_PARTS = (
+    "Yield ((ids, mask), label), or a dict with the names that forward takes, as "
+    "torch.utils.data.StackDataset(input_ids=ids, attention_mask=mask, labels=y) does."
+)
 _RAW = (
     "Text, images and file paths are read only as whole rows, not from a dict, and only where "
     "the network is a name, or make_pipeline(step, module) with a step that makes numbers of them."
@@ -43,7 +47,7 @@ def split_entries(
     """Return the inputs by name, the labels, and the entries that are named like labels."""
     if not is_dict(inputs):
         return {PLAIN: inputs}, to_labels(labels), {}
-    entries = {str(name): value for name, value in inputs.items() if not _is_text(value)}
+    entries = {str(name): value for name, value in inputs.items() if not is_text(value)}
     if entries.keys() <= {*LABEL_KEYS}:
         raise ValueError(f"X has no inputs of numbers among {list(inputs)}. {_RAW}")
     aside = {}
@@ -116,8 +120,8 @@ def split_labels(item: Any) -> tuple[Any, Any]:
         return item, None
     if len(item) > 2:
         raise ValueError(
-            "X yields several inputs by position, so their roles are unknown. Yield inputs or "
-            "(inputs, label), where several inputs are a tuple or a dict."
+            "X yields several inputs by position, and nothing says which of them, if any, is the "
+            f"label. {NAME_THE_PARTS}"
         )
     inputs = item[0]
     if type(inputs) in (tuple, list) and any(getattr(part, "shape", ()) for part in inputs):
@@ -125,7 +129,7 @@ def split_labels(item: Any) -> tuple[Any, Any]:
     return inputs, item[1] if len(item) == 2 else None
 
 
-def _is_text(value: Any) -> bool:
+def is_text(value: Any) -> bool:
     """Tell an entry such as the raw sentence or a file name, which is no input to a network."""
     if isinstance(value, list | tuple | np.ndarray) and np.ndim(value[:1]) == 1 and len(value):
         return isinstance(value[0], str)
@@ -155,20 +159,33 @@ def _to_numbers(value: Any, name: str) -> Any:
         return value.tocsr()
     if isinstance(value, Tensor) and value.ndim and not value.is_complex():
         return value.detach().to_dense()
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise ValueError(f"{name} has masked values. Say what they are with {name}.filled(value).")
     try:
         array = _to_array(value)
         if array.dtype == object:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name} must hold numbers, in rows of one shape. {_RAW} ({error})"
+            f"{name} must hold numbers, in rows of one shape ({error}). {_remedy(value)}"
         ) from error
     if array.dtype.kind not in "biuf" or array.ndim == 0:
         raise ValueError(
             f"{name} must be an array of real numbers with one row for each sample; got dtype "
-            f"{array.dtype} and shape {array.shape}. {_RAW}"
+            f"{array.dtype} and shape {array.shape}. {_remedy(array if array.ndim else value)}"
         )
     return array
+
+
+def _remedy(value: Any) -> str:
+    """Say how to make numbers of something that holds none."""
+    if not isinstance(value, Sized):
+        return f"Pass an array, a list, a Dataset or a DataLoader, not a {type(value).__name__}."
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT":
+        return "Convert it to floats first."
+    if len(getattr(value, "columns", ())) > 2:
+        return "Encode and impute its columns, as by make_pipeline(ColumnTransformer(...), module)."
+    return _RAW
 
 
 def as_list(value: Any) -> Any:

@@ -92,8 +92,11 @@ def _processed(X: Any, processor: Any, module: nn.Module, roles: dict[str, Any])
     elif kind == "audio":
         prepare, options = extracted_audio, (processor,)
     else:
-        if len(getattr(X, "columns", ())) > 2:
-            raise ValueError(f"X has {len(X.columns)} columns. Pass the one with the text, or two.")
+        n_columns = len(getattr(X, "columns", ()))
+        if n_columns > 2:
+            raise ValueError(f"X has {n_columns} columns. Pass the one with the text, or two.")
+        if n_columns == 2 and roles.get("text") == "strings":
+            raise ValueError("X has 2 columns, but fit had one text a row. Pass the text's column.")
         form = roles.get("text") or roles.setdefault("text", form_of(rows))
         check_texts(rows, form)
         tokenizer = processor.tokenizer if kind == "sentences" else processor

@@ -20,9 +20,10 @@ Rows = Sequence[Any] | np.ndarray
 def as_rows(X: Any) -> Rows:
     """Return X so that a position gives a row. A table of one column gives that column."""
     if isinstance(X, str | bytes) or is_dict(X) or not hasattr(X, "__len__"):
+        remedy = "Pass list(X)." if isinstance(X, Iterator) else "For a single sample, pass [X]."
         raise ValueError(
             f"X must be a list, an array or a column with one entry for each sample; got a "
-            f"{type(X).__name__}. For a single sample, pass [X]."
+            f"{type(X).__name__}. {remedy}"
         )
     if len(X) == 0:
         raise ValueError(NO_ROWS)

@@ -15,6 +15,8 @@ from .chunks import Chunked, LazyRows
 from .containers import count_rows, holds_items, is_tuple_of_inputs
 from .containers import is_array_like as is_array_like
 from .conversion import (
+    NAME_THE_PARTS,
+    as_array,
     collate,
     first_uneven_row,
     is_object,
@@ -23,15 +25,14 @@ from .conversion import (
     split_labels,
     table_of,
     to_labels,
-    to_table,
 )
 from .loaders import check_distinct_rows as check_distinct_rows
 from .loaders import check_fixed_order, generators_of, has_placeholder_labels, with_own_generator
 from .loaders import keeps_order as keeps_order
 from .objects import collates_objects, feed_objects, positions_of
 from .raw import RowError
-from .signatures import Signature, by_parameter
-from .tables import NO_ROWS, Batch, Labels, Table, by_position, concatenate, shapes
+from .signatures import Signature, by_parameter, is_named_mask
+from .tables import NO_ROWS, PLAIN, Batch, Labels, Table, by_position, concatenate, shapes
 
 # Items that are fetched from a Dataset before the size of a batch is known.
 _FIRST_ITEMS = 2
@@ -155,7 +156,7 @@ def open_source(X: Any, module: nn.Module | None = None, *, any_order: bool = Tr
     if isinstance(X, data.Dataset | data.DataLoader) or holds_items(X):
         return Stream(X, module)
     if module is not None and hasattr(X, "columns") and _takes_columns(module, X.columns):
-        return to_table({name: np.asarray(X[name])[:, None] for name in X.columns})
+        return _in_memory({name: np.asarray(X[name])[:, None] for name in X.columns}, None, module)
     several = module is not None and is_tuple_of_inputs(X)
     return _in_memory(by_position(X) if several else X, None, module)
 
@@ -167,12 +168,32 @@ def _in_memory(inputs: Any, labels: Any, module: nn.Module | None) -> Source:
     entries = by_parameter(entries, module)
     uneven = [row for row in map(first_uneven_row, entries.values()) if row]
     if not uneven:
-        return table_of(entries, labels, aside)
+        table = table_of(entries, labels, aside)
+        if module is not None and _labels_are_a_mask(table, module):
+            raise ValueError(
+                "X yields pairs, which are taken for (input, label), but the second part marks the "
+                f"input's padding, and the network would not get it. {NAME_THE_PARTS}"
+            )
+        return table
     lengths = {name or "X": len(value) for name, value in entries.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"X must hold inputs with one row for each sample; got lengths {lengths}.")
     prepare = partial(single_rows, entries, labels, aside)
     return LazyRows(max(lengths.values()), prepare, possible=prepare(uneven))
+
+
+def _labels_are_a_mask(table: Table, module: nn.Module) -> bool:
+    """Tell labels that mark a filler at the rows' ends, where ``forward`` takes a mask."""
+    marks, inputs = table.labels, table.columns.get(PLAIN)
+    if marks is None or inputs is None or marks.ndim != 2 or inputs.shape[:2] != marks.shape:
+        return False
+    if not (np.isin(marks, (0, 1)).all() and any(map(is_named_mask, Signature.of(module).names))):
+        return False
+    if np.count_nonzero(np.diff(marks), axis=1).max() != 1:
+        return False
+    values = as_array(table.take(slice(None))[PLAIN])
+    sides = (values[marks == mark] for mark in (0, 1))
+    return any(len(side) > 1 and (side == side[0]).all() for side in sides)
 
 
 def gather(source: Source) -> Table:

@@ -134,7 +134,10 @@ def _spaced(words: list[str], tokenizer: Any) -> list[str]:
     A word of which nothing would be left, such as a soft hyphen, becomes the unknown token.
     """
     if not tokenizer.is_fast:
-        raise ValueError(f"{type(tokenizer).__name__} cannot tell which word a token is from.")
+        raise ValueError(
+            f"{type(tokenizer).__name__} cannot tell which word a token is from. Use a fast "
+            "tokenizer, or pass token ids with a target for each token."
+        )
     backend = tokenizer.backend_tokenizer
     normalize = backend.normalizer.normalize_str if backend.normalizer else str
     space = " " if type(backend.decoder).__name__ == "ByteLevel" else ""

@@ -11,8 +11,7 @@ from torch import Tensor
 from .._inputs.signatures import features_of, is_feature
 from .._inputs.sources import Source
 from .._inputs.tables import Batch, Labels, Table, n_rows_of, row_size
-from .._inputs.validation import Validated
-from .._models.feeding import all_finite
+from .._inputs.validation import Validated, all_finite
 from .._utils import memory
 from .._utils.arrays import to_tensor
 from .axes import Axes

@@ -136,7 +136,10 @@ def find_sites(probe: ShapeProbe, layers: list[str | int]) -> dict[str, Site]:
             raise ValueError("There is no layer 'input' where the batches of X are objects.")
         del sites["input"]
     if not sites:
-        raise ValueError("No stage of the network gives a tensor with one row for each sample.")
+        raise ValueError(
+            "No stage of the network gives a tensor with one row for each sample. "
+            "list_layers(network, X) shows what can be read."
+        )
     return sites
 
 
@@ -257,7 +260,10 @@ def token_layers(
     """Keep the layers that have a vector for each token."""
     if len(paddings) > 1:
         names = " or ".join(repr(padding["name"]) for padding in paddings)
-        raise ValueError(f"y has a label for each token, but those may be the tokens of {names}.")
+        raise ValueError(
+            f"y has a label for each token, but those may be the tokens of {names}. Pass X with "
+            "one mask."
+        )
     length, kept = padded_length(examples.sample, paddings[0]), {}
     for name, layer in layers.items():
         follows, shape = layer["follows"], layer["shape"]
@@ -266,7 +272,10 @@ def token_layers(
         elif request.layers != ["auto"]:
             raise ValueError(f"y has a label for each token, but layer {name!r} has no such rows.")
     if not kept:
-        raise ValueError("y has a label for each token, but no layer has a vector for each token.")
+        raise ValueError(
+            "y has a label for each token, but no default layer has a vector for each token. Name "
+            "one in layers; list_layers(network, X) gives their shapes."
+        )
     return kept
 
 

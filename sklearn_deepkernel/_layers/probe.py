@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._inputs.signatures import is_feature
-from .._inputs.tables import ITEMS, N_WORDS, WORDS, Batch, pick, without
+from .._inputs.tables import ITEMS, N_WORDS, WORDS, Batch, n_rows_of, pick, without
 from .._models.feeding import Feeder, device_of, float_dtype, possible_casts
 from .._utils.randomness import Draws, OwnRandomness
 from .tracing import Site, Trace, Value, capture, trace
@@ -45,8 +45,8 @@ def forward_error(error: Exception, batch: Batch, row: int = 0) -> ValueError:
     """Explain an exception that the network raised on a batch, which starts with this row of X."""
     shapes = ", ".join(f"{name} {tuple(t.shape[1:])}".strip() for name, t in batch.items())
     return ValueError(
-        f"The network failed on X, in the batch that starts at row {row}, whose rows have shape "
-        f"{shapes}. {type(error).__name__}: {error}"
+        f"The network failed on X, in a batch of {n_rows_of(batch)} that starts at row {row}, "
+        f"whose rows have shape {shapes}. {type(error).__name__}: {error}"
     )
 
 

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
-from .._models.feeding import all_finite
+from .._inputs.validation import all_finite
 from .._utils import memory
 from .._utils.arrays import to_numpy, to_tensor
 

@@ -50,7 +50,8 @@ def to_value(tensor: Tensor | PackedSequence, length: int) -> Value:
     if tensor.is_complex():
         return Value(torch.view_as_real(tensor.resolve_conj()))
     if not tensor.is_nested:
-        return Value(tensor.dequantize() if tensor.is_quantized else tensor.to_dense())
+        tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+        return Value(tensor.dequantize() if tensor.is_quantized else tensor)
     rows = tensor.unbind()
     sizes = [len(row) for row in rows]
     padded = tensor.to_padded_tensor(0.0, (len(rows), max(length, *sizes), *rows[0].shape[1:]))
@@ -161,7 +162,11 @@ def trace(feeder: Feeder, inputs: Batch) -> Trace:
     def note(site: Site, value: Any) -> None:
         if (found := main_tensor(value)) is not None:
             tensor, lengths = to_value(found, length)
-            serial = serials.setdefault(tensor.untyped_storage(), next(counter))
+            try:
+                storage = tensor.untyped_storage()
+            except NotImplementedError:  # Inside vmap, a value does not show its rows.
+                return
+            serial = serials.setdefault(storage, next(counter))
             version = 0 if tensor.is_inference() else tensor._version
             origin = (serial, version, tensor.numel(), int(tensor.storage_offset()))
             layout = tuple(tensor.shape), tensor.stride()

@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from .._utils import memory
-from .linear import speed_up_linear_layers
+from .speedups import speed_up
 from .unwrapping import without_wrappers
 
 _CONTAINERS = frozenset({dict, OrderedDict, list, tuple, set})
+_COPYABLE = (types.NoneType, str, int, float, Tensor, nn.Module, types.MethodType)
 _OPAQUE = (type, types.ModuleType, Tensor, torch.jit.ScriptModule)
 
 
@@ -70,37 +71,40 @@ class Replicas:
     """
 
     def __init__(self) -> None:
-        self._idle: list[tuple[nn.Module, list[nn.Module], list[Any]]] = []
+        self._idle: list[tuple[nn.Module, nn.Module, _Snapshot]] = []
 
     @contextmanager
     def borrow(self, module: nn.Module) -> Iterator[nn.Module]:
         """Yield a replica that shares all the module's weights."""
         try:
-            twin, parts, contents = self._idle.pop()
+            original, twin, snapshot = self._idle.pop()
         except IndexError:
-            twin, parts, contents = module, [], []
-        if not (parts and parts[0] is module and _identical(contents, _contents(parts))):
+            original = None
+        if original is not module or not snapshot.is_current():
             twin = _copy(module, {id(tensor): tensor for tensor in weights_of(module)})
-            speed_up_linear_layers(twin)
-            parts = [*module.modules(), *twin.modules()]
-            contents = _contents(parts)
+            speed_up(twin)
+            snapshot = _Snapshot([*module.modules(), *twin.modules()])
         yield twin
-        if not any(isinstance(part, torch.jit.ScriptModule) for part in parts):
-            self._idle.append((twin, parts, contents))  # TorchScript copies its weights.
+        self._idle.append((module, twin, snapshot))
 
 
-def _contents(parts: list[nn.Module]) -> list[Any]:
-    found: list[Any] = []
-    for part in parts:
-        found += vars(part).values()
-        for held in (part._modules, part._parameters, part._buffers):
-            found += held.values()
-        found += [*part._forward_hooks, *part._forward_pre_hooks]
-    return found
+class _Snapshot:
+    """What some modules hold: their attributes, and the children, weights and hooks in those."""
 
+    def __init__(self, parts: list[nn.Module]) -> None:
+        # TorchScript keeps its weights out of sight, and a copy does not share them.
+        self._complete = not any(isinstance(part, torch.jit.ScriptModule) for part in parts)
+        self._dicts = [vars(part) for part in parts]
+        self._dicts += [v for held in self._dicts for v in held.values() if isinstance(v, dict)]
+        self._values = self._present()
 
-def _identical(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, a, b))
+    def _present(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(dict.values, filter(None, self._dicts))))
+
+    def is_current(self) -> bool:
+        now = self._present()
+        same = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+        return same and self._complete
 
 
 def sharing_equal_weights(module: nn.Module, original: Any) -> nn.Module:
@@ -124,23 +128,22 @@ def _equal(a: Tensor, b: Tensor | None) -> bool:
 
 def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """Copy the module, but for the objects in `memo`, which is filled as by deepcopy."""
-    own = {id(item) for item in (*module.modules(), *module.parameters(), *module.buffers())}
-    closures = []
-    for value in _attributes(module):
+    parts, functions = list(module.modules()), []
+    for value in _attributes(parts):
         if type(value) in _CONTAINERS:
             if not value:
                 memo[id(value)] = type(value)()  # Most are these, and deepcopy is slow at them.
         elif isinstance(value, Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()  # deepcopy refuses these.
         elif isinstance(value, types.FunctionType):
-            if not _is_compiled(value) and _refers_to(value, own):
-                closures.append(value.__qualname__)
-            else:
-                memo[id(value)] = value
-        elif not isinstance(value, Tensor | nn.Module | types.MethodType):
-            _share_if_uncopyable(value, memo)
+            functions.append(value)
+        elif not isinstance(value, _COPYABLE) and _cannot_be_copied(value):
+            memo[id(value)] = value
+    own = {*map(id, (*parts, *module.parameters(), *module.buffers()))} if functions else set()
+    closures = [one for one in functions if not _is_compiled(one) and _refers_to(one, own)]
+    memo |= {id(function): function for function in functions if function not in closures}
     duplicate = _copy_by_pickle(module, memo, closures) if closures else copy.deepcopy(module, memo)
-    for part, twin in list(zip(module.modules(), duplicate.modules(), strict=False)):
+    for part, twin in list(zip(parts, duplicate.modules(), strict=False)):
         for name, child in twin._modules.items():
             if child is not None and without_wrappers(child) is not child:
                 twin._modules[name] = without_wrappers(child)
@@ -149,9 +152,9 @@ def _copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     return without_wrappers(duplicate)
 
 
-def _attributes(module: nn.Module) -> Iterator[Any]:
+def _attributes(parts: list[nn.Module]) -> Iterator[Any]:
     """Yield the modules' attributes and hooks, looking one level into containers."""
-    for part in module.modules():
+    for part in parts:
         for value in vars(part).values():
             yield value
             if type(value) in _CONTAINERS:
@@ -162,15 +165,13 @@ def _is_compiled(function: Any) -> Any:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
-def _share_if_uncopyable(value: Any, memo: dict[int, Any]) -> None:
-    """Share a lock, an open file or a Python module, at which deepcopy would fail."""
-    if value is None or isinstance(value, str | int | float):
-        return
+def _cannot_be_copied(value: Any) -> bool:
+    """Tell a lock, an open file or a Python module, at which deepcopy would fail."""
     try:
         value.__reduce_ex__(4)
     except Exception:
-        if not hasattr(value, "__deepcopy__"):
-            memo[id(value)] = value
+        return not hasattr(value, "__deepcopy__")
+    return False
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -196,12 +197,13 @@ def _refers_to(function: types.FunctionType, own: set[int]) -> bool:
     return not own.isdisjoint(pickler.kept)
 
 
-def _copy_by_pickle(module: nn.Module, memo: dict[int, Any], closures: list[str]) -> nn.Module:
+def _copy_by_pickle(module: nn.Module, memo: dict[int, Any], closures: list[Any]) -> nn.Module:
     pickler = _Pickler(lambda value: id(value) in memo and type(value) is not tuple)
     try:
         pickler.dump(module)
     except (TypeError, pickle.PicklingError) as error:
-        raise TypeError(f"{closures[0]} refers to the network's layers, and {error}.") from error
+        name = closures[0].__qualname__
+        raise TypeError(f"{name} refers to the network's layers, and {error}.") from error
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: int) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from .._inputs.signatures import TOKENIZER_EXTRAS, Signature, is_feature
 from .._inputs.tables import BLANK, ITEMS, PLAIN, RESERVED, Batch, is_positional
+from .._inputs.validation import check_finite_input
 from .._utils.memory import CPU
 
 Casts = dict[str, str]
@@ -59,11 +59,6 @@ def is_whole(tensor: Tensor) -> bool:
     return not tensor.is_floating_point() or bool((tensor == tensor.round()).all())
 
 
-def all_finite(tensor: Tensor) -> bool:
-    """Tell whether there is no NaN or infinity. A finite sum settles it in one quick pass."""
-    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
-
-
 class Feeder:
     """Casts batches for one module and calls it on them."""
 
@@ -101,8 +96,8 @@ class Feeder:
         return {n: self._cast(n, batch[n], device or self.device, copy) for n in self.casts}
 
     def _cast(self, name: str, tensor: Tensor, device: torch.device, copy: bool) -> Tensor:
-        if tensor.is_floating_point() and is_feature(name) and not all_finite(tensor):
-            raise ValueError(f"Input X{f'[{name!r}]' if name else ''} contains NaN or infinity.")
+        if tensor.is_floating_point() and is_feature(name):
+            check_finite_input(name, tensor)
         if self.casts[name] == "long" and is_whole(tensor):
             dtype = torch.int64
         elif self.casts[name] in ("float", "single") or tensor.is_floating_point():

@@ -46,7 +46,10 @@ def fed_rows(net: NeuralNet, module: nn.Module, X: Any, *, any_order: bool) -> d
     if not any_order:
         check_fixed_order(X)
         if not keeps_order(batches):
-            raise ValueError("This skorch net's iterator_valid shuffles or drops rows of X.")
+            raise ValueError(
+                "This skorch net's iterator_valid shuffles or drops rows of X. Set "
+                "iterator_valid__shuffle=False and iterator_valid__drop_last=False."
+            )
     labelled = (is_dataset(X) or batches is X) and not has_placeholder_labels(X)
     return _loader(lambda: _intercepted(net, batches, labelled=labelled))
 

@@ -173,12 +173,34 @@ def test_rows_that_would_not_line_up_are_refused(mlp, rows, option):
         ({"a": np.ones((3, 6)), "b": np.ones(2)}, None, "one row for each sample"),
         ([["some"], ["text"]], None, "(?i)text|strings"),
         ([[1.0, 2.0], [1.0]], None, "shape"),
-        (TensorDataset(*torch.ones(3, 4, 6)), None, "several inputs by position"),
+        (TensorDataset(*torch.ones(3, 4, 6)), None, "several inputs by position.*StackDataset"),
+        (np.ma.masked_equal(np.eye(6), 1), None, "masked values"),
+        (np.pad(np.ones((3, 2, 6)), [(0,), (1,), (0,)], constant_values=np.nan), None, "NaN pads"),
     ],
 )
 def test_bad_data_is_refused(mlp, with_network, X, y, message):
     with pytest.raises(ValueError, match=message):
         LayerActivations(mlp if with_network else None).fit_transform(X, y)
+
+
+@pytest.mark.parametrize(
+    ("X", "remedy"),
+    [
+        (pd.DataFrame(np.ones((2, 5))).assign(plan=["basic", "pro"]), "'basic'.*ColumnTransformer"),
+        (iter(np.ones((2, 6))), "a Dataset or a DataLoader, not a"),
+        (np.ones((2, 6), dtype=complex), "Convert it to floats"),
+        (["some", "text"], "where the network is a name"),
+    ],
+)
+def test_what_holds_no_numbers_gets_the_remedy_for_its_kind(mlp, X, remedy):
+    with pytest.raises(ValueError, match=remedy):
+        read_layers(mlp, X)
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series, pd.DataFrame])
+def test_text_without_a_network_asks_for_one(form):
+    with pytest.raises(ValueError, match="pass a Hugging Face name"):
+        LayerActivations().fit(form(["some", "text"]))
 
 
 def test_values_too_large_for_float32_are_refused():

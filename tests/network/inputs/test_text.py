@@ -139,6 +139,14 @@ def test_one_string_is_not_taken_for_its_characters(bert):
         LayerActivations(bert).fit(["cat", "dog"]).transform("cat")
 
 
+def test_new_rows_in_another_form_get_the_remedy_for_it(bert):
+    reader = LayerActivations(bert).fit(["cat runs", "dog"])
+    with pytest.raises(ValueError, match="2 columns, but fit had one text"):
+        reader.transform(pd.DataFrame({"text": ["cat"], "split": ["train"]}))
+    with pytest.raises(ValueError, match=r"Pass list\(X\)"):
+        reader.transform(iter(["cat"]))
+
+
 def test_a_frame_of_many_columns_is_not_taken_for_words(bert):
     table = pd.DataFrame({"title": ["cat", "dog"], "body": ["red", "pay"], "label": ["a", "b"]})
     with pytest.raises(ValueError, match="3 columns"):

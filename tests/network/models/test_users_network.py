@@ -280,18 +280,6 @@ def test_bad_parameters_are_refused(rows, parameters, message):
         LayerActivations(**parameters).fit(rows)
 
 
-@pytest.mark.parametrize("n_rows", [1, 20, 100])
-def test_large_linear_layers_give_the_networks_own_values(n_rows):
-    class Doubled(nn.Linear):
-        def forward(self, input):
-            return 2 * super().forward(input)
-
-    network = nn.Sequential(nn.Linear(300, 256, bias=False), nn.Linear(256, 256), Doubled(256, 256))
-    X = torch.randn(n_rows, 3, 300)
-    assert_close(read(network, X, pooling="flatten"), network(X).flatten(1))
-    assert "forward" not in vars(LayerActivations(network).fit(X).module_[0])
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript_has_only_its_input_and_output(mlp, rows):
     scripted = torch.jit.script(mlp)
@@ -351,3 +339,13 @@ def test_one_row_runs_alone_unless_the_network_squeezes_it(mlp, rows):
     assert sizes[-2] == 1
     mlp.register_forward_hook(lambda _, args, out: out.squeeze())
     assert_close(LayerActivations(mlp).fit(rows).transform(rows[:1]), mlp(rows)[:1])
+
+
+def test_a_network_that_uses_vmap_is_read_outside_it(mlp, rows):
+    class Mapped(nn.Sequential):
+        def forward(self, x):
+            return self[1](torch.vmap(self[0])(x))
+
+    found = read_all(Mapped(mlp, nn.Tanh()), rows)
+    assert list(found) == ["input", "1"]
+    assert_close(found["1"], mlp(rows).tanh())

@@ -6,6 +6,7 @@ from reading import assert_close, read, read_all
 from recurrent import LENGTHS, Network, Recurrent, Told, masked_mean, means, texts
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 from sklearn_deepkernel import LayerActivations
 
@@ -218,3 +219,23 @@ def test_lengths_count_from_the_end_where_the_filler_comes_first():
     network, (rows, _) = Told(), texts()
     X = {"ids": pad_sequence(rows, True, 0, "left"), "lengths": torch.tensor(LENGTHS)}
     assert_close(read(network, X), means(network, rows))
+
+
+@pytest.mark.parametrize("wrap", [lambda X: X, lambda X: DataLoader(X, 4)])
+def test_a_mask_in_the_labels_place_is_refused_and_the_remedies_work(wrap):
+    network, (rows, ids), y = Told(), texts(), torch.arange(6) % 2
+    mask = (ids > 0).long()
+    for parts in [(ids, mask), (ids.flip(1), mask.flip(1) == 0), (ids, mask, y)]:
+        with pytest.raises(ValueError, match=r"Yield \(\(ids, mask\), label\).*StackDataset"):
+            read(network, wrap(TensorDataset(*parts)))
+    paired = StackDataset(TensorDataset(ids, mask), y)
+    for X in (paired, StackDataset(ids=ids, attention_mask=mask, labels=y)):
+        assert_close(read(network, wrap(X)), means(network, rows))
+    tags = torch.arange(9).expand(6, 9) < 2  # Labels of tokens may be one run too.
+    assert read(network, wrap(TensorDataset(ids, tags))).shape == (6, 6)
+
+
+def test_a_frame_of_unpadded_tokens_goes_column_by_column():
+    pd, network, (rows, _) = pytest.importorskip("pandas"), Told(), texts()
+    columns = {"ids": [row.tolist() for row in rows], "attention_mask": [[1] * n for n in LENGTHS]}
+    assert_close(read(network, pd.DataFrame(columns)), means(network, rows))
