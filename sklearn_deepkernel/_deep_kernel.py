@@ -37,6 +37,7 @@ def deep_kernel(
     Parameters
     ----------
     X : array-like or sparse matrix of shape (n_samples_X, n_features)
+        The rows.
     Y : array-like or sparse matrix of shape (n_samples_Y, n_features), default=None
         None stands for X.
     landmarks : array-like or sparse matrix of shape (n_landmarks, n_features)
@@ -48,6 +49,7 @@ def deep_kernel(
         The width of the first level, in the units of X. ``"auto"`` is chosen from the landmarks,
         as :class:`DeepRBFFeatures` chooses it from its rows.
     activation : {"rbf", "relu", "erf"}, default="rbf"
+        As in :class:`DeepRBFFeatures`.
     tempering : float from 0 to 1 or "auto", default="auto"
         See :class:`DeepRBFFeatures`. 0 is the paper's construction.
 
@@ -69,6 +71,8 @@ def deep_kernel(
     True
     """
     check_kernel_parameters(depth, sigma, activation, tempering)
+    if np.isscalar(landmarks):
+        raise ValueError(f"landmarks must be rows, such as X[:200]; got {landmarks!r}.")
     if np.ndim(X) == np.ndim(Y) == 1:
         options = {"depth": depth, "sigma": sigma, "activation": activation, "tempering": tempering}
         pair = np.reshape(X, (1, -1)), np.reshape(Y, (1, -1))

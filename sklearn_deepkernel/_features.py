@@ -44,8 +44,8 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
 
     Parameters
     ----------
-    network : None, torch module, skorch net or Pipeline, default=None
-        The network whose layer is the input. None takes X itself, dense or sparse.
+    network : name, nn.Module, skorch net, Pipeline ending in one, or None, default=None
+        As in :class:`LayerKernelPCA`. None takes X itself, dense or sparse.
     layer : str or int, default="output"
         The layer to read; see :func:`list_layers`.
     n_components : int, default=1000
@@ -85,13 +85,16 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
     device : str or torch.device, default=None
         Where to compute. None means where the network is.
     cache : bool, default=True
-        Whether to reuse a network's activations between fits on equal weights and rows.
+        Whether to reuse a network's activations within a search.
     random_state : int, RandomState or None, default=None
+        Seeds the weights and the sample of rows. None is a fixed seed.
 
     Attributes
     ----------
     sigma_ : float or ndarray of shape (width,)
+        The first level's width: one number, or one for each column.
     tempering_ : float or None
+        The t that was used.
     landmarks_ : ndarray of shape (n_landmarks, width) or None
         The landmarks in the layer's space. Like ``tempering_``, None for fitted weights.
     module_ : torch.nn.Module or None
@@ -213,6 +216,11 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
     def _check_parameters(self) -> None:
         check_one_layer(self.layer)
         check_kernel_parameters(self.depth, self.sigma, self.activation, self.tempering)
+        if np.isscalar(self.landmarks):
+            raise ValueError(
+                f"landmarks must be rows like those of X; got {self.landmarks!r}. To choose their "
+                "number, set n_landmarks."
+            )
         check_count("n_components", self.n_components)
         check_count("n_landmarks", self.n_landmarks, also=["auto"])
         check_count("max_samples", self.max_samples, also=["auto"])

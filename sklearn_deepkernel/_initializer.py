@@ -26,8 +26,9 @@ from ._deep.draws import generator_for
 from ._deep.objectives import count_outputs
 from ._init import callback
 from ._init.head import class_probabilities
-from ._init.initialization import READOUTS, Initialization, InitParams
+from ._init.initialization import Initialization, InitParams
 from ._init.modules import copy_state, mlp, weight_name
+from ._init.output_layer import READOUTS
 from ._init.patches import mean_vector
 from ._init.sample import Sample
 from ._init.wiring import SETTABLE
@@ -54,8 +55,9 @@ class SupervisedKernelInit(
     """Set a network's weights from labelled data, without back-propagation.
 
     Layer by layer, each unit becomes a combination of landmarks' representations at that layer
-    (Mitrovic, Sejdinovic and Teh, 2017). ``Linear`` and ``Conv1d/2d/3d`` layers are set, and batch
-    normalisations follow them. Frozen parameters are never touched.
+    (Mitrovic, Sejdinovic and Teh, 2017). By default the combinations are solved for. ``Linear`` and
+    ``Conv1d/2d/3d`` layers are set, and batch normalisations follow them. Frozen parameters are
+    never touched.
 
     As a transformer, it initialises a copy of ``network``. As a skorch callback, it initialises
     each new module of the net in place, from the training split, and keeps loaded weights.
@@ -84,6 +86,7 @@ class SupervisedKernelInit(
     device : str or torch.device, default=None
         Where to compute. None means where the network is.
     random_state : int, RandomState or None, default=None
+        Seeds the weights and the sample of rows. None is a fixed seed.
 
     Attributes
     ----------
@@ -93,8 +96,9 @@ class SupervisedKernelInit(
         The layers that were set, in execution order.
     skipped_layers_ : dict
         Every other module with parameters, and why they were left as they are.
-    task_ : str
+    task_ : {"classification", "regression"}
     classes_ : ndarray or None
+        None for regression.
     n_features_in_ : int
     feature_names_in_ : ndarray of str
 

@@ -45,7 +45,7 @@ def layer_cka(
 
     Parameters
     ----------
-    network : torch.nn.Module, fitted skorch net or Pipeline, or None
+    network : name, nn.Module, fitted skorch net, Pipeline ending in one, or None
         A fixed network, as for :class:`LayerKernelPCA`. None means that X is the representation.
     X : array-like, dict, Dataset or DataLoader
         The network's input.

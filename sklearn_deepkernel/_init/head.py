@@ -1,24 +1,15 @@
-"""The output layer: which one it is, what follows it, and how its outputs stand for y."""
+"""The output layer: which one it is, and how its outputs stand for y."""
 
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.special import expit, logit, softmax
-from torch import Tensor
 
 from .._deep.objectives import count_outputs
 from .._layers.probe import ShapeProbe
 from .._layers.tracing import INPUT, Site
 from .._utils.targets import Targets
-from .wiring import Wiring, trace_wiring
-
-_EDGE = 1e-3
-INVERSES = {
-    "sigmoid": lambda y: y.logit(_EDGE),
-    "tanh": lambda y: y.clamp(_EDGE - 1, 1 - _EDGE).atanh(),
-    "softmax": lambda y: y.clamp(min=_EDGE).log(),
-}
+from .wiring import Wiring
 
 
 def output_columns(targets: Targets, n_outputs: int) -> np.ndarray | None:
@@ -67,67 +58,6 @@ def find_head(
         f"{kind} (task={targets.task!r}). Change its size, set task, or leave it out of layers. "
         "Several heads side by side are not set."
     )
-
-
-def before_activation(values: Tensor, activation: str | None) -> Tensor:
-    """Return the real targets that a last layer needs, if a squashing function follows it."""
-    return INVERSES[activation](values) if activation in INVERSES else values
-
-
-def slope_after(probe: ShapeProbe, head: str, *, is_classes: bool) -> tuple[Tensor, Tensor]:
-    """Return the slope and offset that take the head's outputs to the logits, or to the targets.
-
-    They are measured with the head held at constants. That shows a change of units, a
-    temperature or a sign, whichever way it is written.
-    """
-    layer: Any = probe.module.get_submodule(head)
-    n_outputs = len(layer.weight)
-
-    def answer(values: Tensor) -> Tensor:
-        def hold(_: object, __: object, output: Tensor) -> Tensor:
-            trailing = [1] * (layer.weight.ndim - 2)
-            return values.to(output).view(-1, *trailing).expand_as(output).clone()
-
-        with layer.register_forward_hook(hold):
-            wirings, output = trace_wiring(probe)
-        if is_classes and wirings[head].link:
-            output = wirings[head].logits
-        output = output.cpu().double().reshape(2, -1)
-        return output if is_classes else before_activation(output, wirings[head].activation)
-
-    ramp = torch.linspace(0.5, 1, n_outputs, dtype=torch.float64, device="cpu")
-    other = 2 * ramp.flip(0)
-    at_0, at_ramp, at_other = map(answer, (0 * ramp, ramp, other))
-    if at_0.shape[1] == n_outputs:
-        slope = (at_ramp - at_0).mean(0) / ramp
-        errors = at_other - at_0 - other * slope
-        if slope.all() and (errors.abs() <= 0.05 * slope.abs() + 1e-5 * at_0.abs()).all():
-            return slope, at_0[0] * torch.allclose(*at_0)
-    elif is_classes:
-        return torch.ones_like(ramp), 0 * ramp
-    if is_classes:  # Any monotone function keeps the classes' order, or reverses it.
-        steps = other - ramp
-        steps -= steps.mean() * (n_outputs > 1)
-        slope = (at_other - at_ramp).mean(0) @ steps / (steps @ steps)
-        if slope.isfinite() and slope != 0:
-            return slope.expand(n_outputs), 0 * ramp
-    raise ValueError(
-        f"What follows the last layer, {head!r}, is not linear, so it cannot be solved for y. "
-        "Move that function to the loss, or leave the layer out of layers."
-    )
-
-
-def spread_over_outputs(
-    weight: Tensor, bias: Tensor, targets: Targets, n_outputs: int, n_rows: int
-) -> tuple[Tensor, Tensor]:
-    """Arrange a readout as the last layer's weights. A class that was not seen is unlikely."""
-    if n_outputs < len(weight):  # Two classes share one logit.
-        return weight.diff(dim=0), bias.diff()
-    columns = output_columns(targets, n_outputs)
-    all_weights = weight.mean(0).repeat(n_outputs, 1)
-    all_biases = (bias.mean() - np.log(n_rows)).repeat(n_outputs)
-    all_weights[columns], all_biases[columns] = weight, bias
-    return all_weights, all_biases
 
 
 def class_probabilities(outputs: np.ndarray, classes: np.ndarray, link: str | None) -> np.ndarray:

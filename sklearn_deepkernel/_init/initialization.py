@@ -1,42 +1,30 @@
 """Giving each layer its weights, in execution order."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Generator, Tensor, nn
 
 from .._deep.fitted_weights import require_fitting_memory, sample_size
-from .._deep.objectives import count_outputs, objective_for
-from .._deep.readout import centroid_readout, ridge_readout
+from .._deep.objectives import count_outputs
 from .._layers.probe import ShapeProbe
-from .._layers.tracing import OUTPUT, Site
-from .._utils.arrays import to_numpy, to_tensor
+from .._utils.arrays import to_numpy
 from .._utils.products import inner
 from .._utils.targets import Targets
 from .batch_norms import BATCH_NORMS, set_with_filters, update_statistics, with_batch_norms
-from .head import (
-    INVERSES,
-    before_activation,
-    class_probabilities,
-    find_head,
-    output_columns,
-    slope_after,
-    spread_over_outputs,
-)
+from .head import class_probabilities, find_head, output_columns
 from .hidden import HiddenLayer
 from .layout import Layout
 from .modules import assign, has_bias, set_to_zero
-from .patches import fan_in, mean_vector
+from .output_layer import OutputLayer
+from .patches import fan_in
 from .reading import LayerInputReader
 from .responses import response_for
 from .sample import Sample
 from .selection import UNSELECTED, choose_layers
 from .wiring import trace_wiring
 
-READOUTS = {"ridge": ridge_readout, "centroid": centroid_readout}
 _PATCHES = 8192
 _ROWS_FOR_PATCHES = 256
 _WIDE = 400
@@ -95,28 +83,28 @@ class Initialization:
         side_paths = list(filter(self._is_added_to_head, self.chosen))
         for name in side_paths:
             set_to_zero(self._layer(name))
+        head = None
         for name in self.steps:
             if name in self._norms.values():
                 del self.skipped[name]
             elif isinstance(self._layer(name), BATCH_NORMS):
                 update_statistics(self.probe, self.reader, name)
             elif name == self.head:
-                self._set_head(name)
+                head = self._set_head(name)
             elif name not in side_paths:
                 self._set_hidden(name)
+        if head is not None:  # Only now, since a batch normalisation may follow it.
+            head.warn_if_undone()
         return [name for name in self.steps if name in (*self.chosen, *self._norms.values())]
 
     def predicts_already(self) -> bool:
         """Tell whether the module, as it is, has a third less loss than a constant answer."""
         n_rows = min(len(self._sample.positions), _FEWEST_ROWS_FOR_FILTERS)
         outputs = to_numpy(self.reader.read_output(n_rows))
-        values, classes = (
-            self._targets.values[self._sample.positions[:n_rows]],
-            self._targets.classes,
-        )
+        values = self._targets.values[self._sample.positions[:n_rows]]
         if not self.head or output_columns(self._targets, outputs.shape[1]) is None:
             return False
-        if classes is not None:
+        if (classes := self._targets.classes) is not None:
             outputs = class_probabilities(outputs, classes, self.wirings[self.head].link)
             values = np.eye(len(classes))[values]
         return bool(((values - outputs) ** 2).mean() < 2 / 3 * values.var(0).mean())
@@ -182,11 +170,8 @@ class Initialization:
         return min(max(int(share * n_rows), _FEWEST_ROWS_FOR_FILTERS), n_rows, most)
 
     def _set_hidden(self, name: str) -> None:
-        layer, wiring, (n_rows, each) = (
-            self._layer(name),
-            self.wirings[name],
-            self._sample_shape(name),
-        )
+        layer, wiring = self._layer(name), self.wirings[name]
+        n_rows, each = self._sample_shape(name)
         positions, biased = self._layout.positions(name), has_bias(layer)
         thresholds = name in self._norms or (biased and not wiring.normalized)
         center = biased or wiring.normalized
@@ -212,34 +197,13 @@ class Initialization:
         elif isinstance(layer, nn.Linear) and not (positions or wiring.normalized or wiring.added):
             self.reader.last_features = response.function(inner(vectors, *scaled))
 
-    def _set_head(self, name: str) -> None:
-        layer, (n_rows, _) = self._layer(name), self._sample_shape(name)
-        vectors = self.reader.read(name, n_rows, partial(mean_vector, layer))
+    def _set_head(self, name: str) -> OutputLayer:
+        layer, wiring, n_rows = self._layer(name), self.wirings[name], self._sample_shape(name)[0]
+        head = OutputLayer(name, layer, self.reader, self._targets, self.probe, wiring, n_rows)
+        vectors = head.vectors()
         self._note_scale(name, vectors)
-        targets, slope, offset = self._targets_at_head(name, n_rows)
-        objective = objective_for(targets, self._sample.positions[:n_rows], vectors)
-        weight, bias = READOUTS[self._params.readout](
-            vectors, objective, center=has_bias(layer), rescale=name == self.chosen[0]
-        )
-        weight, bias = spread_over_outputs(weight, bias, targets, len(layer.weight), n_rows)
-        assign(layer, weight / slope.to(bias)[:, None], (bias - offset.to(bias)) / slope.to(bias))
-
-    def _targets_at_head(self, name: str, n_rows: int) -> tuple[Targets, Tensor, Tensor]:
-        """Return what the head is fitted to, and the slope and offset that lead from it to that."""
-        targets, activation = self._targets, self.wirings[name].activation
-        if targets.classes is not None:
-            return targets, *slope_after(self.probe, name, is_classes=True)
-        if activation not in (None, *INVERSES):  # A rectifier passes large targets as they are.
-            return targets, torch.ones(1), torch.zeros(1)
-        slope, offset = slope_after(self.probe, name, is_classes=False)
-        values = before_activation(to_tensor(targets.values), activation).clone()
-        if self.probe.trace.seen[Site(name)].origin != self.probe.trace.seen[OUTPUT].origin:
-            # A skip connection gives each row its own offset.
-            set_to_zero(self._layer(name))
-            offsets = before_activation(self.reader.read_output(n_rows).cpu().double(), activation)
-            values[self._sample.positions[:n_rows]] -= offsets
-            offset = 0 * offset
-        return targets._replace(values=to_numpy(values)), slope, offset
+        head.set(vectors, self._params.readout, first=name == self.chosen[0])
+        return head
 
     def _note_scale(self, name: str, vectors: Tensor) -> None:
         if name == self.chosen[0]:

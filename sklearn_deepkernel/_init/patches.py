@@ -22,6 +22,14 @@ def mean_vector(layer: Any, inputs: Tensor) -> Tensor:
     return (vectors.mean(list(range(1, 1 + len(positions)))) if positions else vectors).flatten(1)
 
 
+def vector_at(index: int, layer: Any, inputs: Tensor) -> Tensor:
+    """Return each row's vector at this index along every axis of positions."""
+    vectors, positions = _windows(layer, inputs)
+    for _ in positions:
+        vectors = vectors[:, index]
+    return vectors.flatten(1)
+
+
 def random_vectors(layer: Any, count: int, generator: Generator, inputs: Tensor) -> Tensor:
     """Return some of each row's vectors."""
     vectors, positions = _windows(layer, inputs)

@@ -10,6 +10,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
+from torch.nn import functional as F
 
 from sklearn_deepkernel import DeepRBFFeatures, SupervisedKernelInit, deep_kernel
 
@@ -141,3 +142,60 @@ def test_the_width_of_each_column_gives_the_limit_and_pixels_share_one(digits):
     assert np.ndim(DeepRBFFeatures(n_components=2).fit(digits[0]).sigma_) == 0
     with pytest.raises(ValueError, match="3 values for 10 columns"):
         deep_kernel(rows, landmarks=rows, sigma=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("end", "unit"),
+    [
+        (F.softplus, 1e-4),
+        (F.softplus, 0.03),
+        (F.softplus, 1e4),
+        (lambda h: F.elu(h) + 1, 0.2),
+        (lambda h: 100 * h.relu(), 1),
+        (F.gelu, 1),
+    ],
+)
+def test_positive_targets_are_solved_through_a_rectifier(end, unit):
+    start = SupervisedKernelInit(Regressor(lambda net, x: end(net.deep(x))))
+    assert start.fit(X[:500], unit * y[:500]).score(X[500:], unit * y[500:]) > 0.85
+
+
+class Recurrent(nn.Module):
+    def __init__(self, n_outputs, output):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gru = nn.GRU(5, 32, batch_first=True, bidirectional=True)
+        self.head, self.output = nn.Linear(64, n_outputs), output
+
+    def forward(self, x):
+        return self.output(self.head, self.gru(x.view(-1, 2, 5))[0])
+
+
+@pytest.mark.parametrize("position", [0, -1])
+@pytest.mark.parametrize(("targets", "n_outputs"), [(y, 1), (np.digitize(y, [12, 17]), 3)])
+def test_a_position_may_be_picked_after_the_head_as_well_as_before(position, targets, n_outputs):
+    before, after = (
+        SupervisedKernelInit(Recurrent(n_outputs, output)).fit(X, targets).module_(torch.tensor(X))
+        for output in (lambda head, z: head(z[:, position]), lambda head, z: head(z)[:, position])
+    )
+    assert torch.allclose(after, before, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("network", "targets"),
+    [
+        (nn.Sequential(nn.Linear(10, 1), nn.BatchNorm1d(1)), y),
+        (Recurrent(3, lambda head, z: head(z[:, 0]).roll(1, 1)), np.digitize(y, [12, 17])),
+    ],
+    ids=["normalised", "reordered"],
+)
+def test_an_output_that_undoes_the_head_is_warned_of(network, targets):
+    with pytest.warns(UserWarning, match="What follows the last layer"):
+        SupervisedKernelInit(network).fit(X, targets)
+
+
+def test_a_number_of_landmarks_is_told_from_their_rows():
+    with pytest.raises(ValueError, match="set n_landmarks"):
+        DeepRBFFeatures(landmarks=50).fit(X)
+    with pytest.raises(ValueError, match="must be rows"):
+        deep_kernel(X, landmarks=50)
