@@ -18,7 +18,7 @@ from ._analysis.significance import Observations
 from ._analysis.tasks import make_task
 from ._base import VersionedEstimator
 from ._comparing.costs import milliseconds_per_row, parameter_counts
-from ._comparing.differences import Judged, compared, flattery_of_choosing
+from ._comparing.differences import LayerScores, compare_layers, selection_bias
 from ._comparing.rows import SameSplits, fingerprints_as_given, task_of
 from ._display.comparison_summary import summarise_comparison
 from ._display.table import SummaryTable
@@ -35,6 +35,8 @@ from ._utils.targets import encode
 _READING = ("train_network", "batch_size", "dtype", "device", "verbose")
 _SHARED = ("kernel", "standardize", "cv", "solver", *_READING)
 _BY_NETWORK = ("layers", "pooling")
+_OF_THE_DATA = ("classes_", "n_features_in_", "feature_names_in_", "baseline_error_", "held_out_")
+_FROM_THE_BEST = (*_OF_THE_DATA, "error_se_")
 # A garbage collection takes longer than judging a network of fewer parameters than this.
 _LARGE = 10**6
 
@@ -168,7 +170,7 @@ class NetworkComparison(VersionedEstimator):
         networks = self._named_networks()
         fingerprints = None if self.train_network else fingerprints_as_given(X)
         cv = self.cv if isinstance(self.cv, str | Integral | None) else SameSplits(self.cv)
-        judged: dict[Any, Judged] = {}
+        judged: dict[Any, LayerScores] = {}
         failures: dict[Any, str] = {}
         try:
             for name in progress(networks, len(networks), "Comparing networks", verbose):
@@ -176,7 +178,7 @@ class NetworkComparison(VersionedEstimator):
                 if failures or any(one.n_parameters.max() > _LARGE for one in judged.values()):
                     gc.collect()  # Tracebacks and a network's own hooks may hold it in a cycle.
                 try:
-                    found = _judge(model, X, y, groups, fingerprints, cv=cv, verbose=verbose)
+                    scores = _judge(model, X, y, groups, fingerprints, cv=cv, verbose=verbose)
                 except Exception as error:
                     failures[name] = f"{type(error).__name__}: {error}"
                     if len(failures) < len(networks):
@@ -184,7 +186,7 @@ class NetworkComparison(VersionedEstimator):
                     if len(set(failures.values())) == 1:  # As with a fault in X or y.
                         raise
                     raise ValueError(f"No network could be judged.{_listed(failures)}") from error
-                self._add(name, model, found, judged, seed)
+                self._publish(name, model, scores, judged, seed)
         except KeyboardInterrupt:
             if in_search or not judged:
                 raise
@@ -255,40 +257,22 @@ class NetworkComparison(VersionedEstimator):
             raise ValueError("class_weight needs classes, but the task is regression. See `task`.")
         return LayerKernelRegressor(network, random_state=seed, **params)
 
-    def _add(
-        self, name: Any, model: Any, found: Judged, judged: dict[Any, Judged], seed: int
+    def _publish(
+        self, name: Any, model: Any, scores: LayerScores, judged: dict[Any, LayerScores], seed: int
     ) -> None:
         """Publish the comparison so far, so that nothing which comes later can lose it."""
         best = vars(self).get("best_estimator_", model)
-        pairs = zip(
-            (model.targets_, *model._observations),
-            (best.targets_, *best._observations),
-            strict=True,
-        )
-        if not all(np.array_equal(*pair) for pair in pairs):
-            raise ValueError(
-                f"{name!r} got other rows than the networks before it, so they cannot be paired. X "
-                "must give the same rows and targets, in one order, each time that it is read. If "
-                "the networks' own steps make copies of different rows, pass groups."
-            )
-        observations, so_far = Observations(*model._observations), judged | {name: found}
+        _check_same_rows(name, model, best)
+        observations, so_far = Observations(*model._observations), judged | {name: scores}
         task = make_task(encode(model.targets_, model._task), self.class_weight)
-        fitted = compared(so_far, observations, task)
+        fitted = compare_layers(so_far, observations, task)
         best = model if fitted["best_network_"] == name else best
-        shown = (
-            "classes_",
-            "n_features_in_",
-            "feature_names_in_",
-            "baseline_error_",
-            "held_out_",
-            "error_se_",
-        )
-        for key in shown:
+        for key in _FROM_THE_BEST:
             self.__dict__.pop(key, None)
-        fitted |= {key: vars(best)[key] for key in shown if key in vars(best)}
-        fitted["error_"] = best.error_ + flattery_of_choosing(so_far, observations, seed)
+        fitted |= {key: value for key, value in vars(best).items() if key in _FROM_THE_BEST}
+        fitted["error_"] = best.error_ + selection_bias(so_far, observations, seed)
         self.__dict__.update(fitted, best_estimator_=best)
-        judged[name] = found
+        judged[name] = scores
 
     def __sklearn_clone__(self) -> Self:
         """Keep the networks themselves, whose weights a clone of a skorch net would lose."""
@@ -322,12 +306,12 @@ class NetworkComparison(VersionedEstimator):
 
 def _judge(
     model: Any, X: Any, y: Any, groups: Any, fingerprints: Any, **while_fitting: Any
-) -> Judged:
+) -> LayerScores:
     """Fit a predictor, and return how its layers do and what they cost."""
     own = {key: getattr(model, key) for key in while_fitting}
     extractor = model.set_params(**while_fitting)._fit(X, y, groups, fingerprints)
     model.set_params(**own)
-    return Judged(
+    return LayerScores(
         np.array(model.layers_),
         model.errors_,
         model.errors_se_,
@@ -336,6 +320,16 @@ def _judge(
         model.row_errors_,
         model.losses_,
     )
+
+
+def _check_same_rows(name: Any, model: Any, earlier: Any) -> None:
+    rows = ((one.targets_, *one._observations) for one in (model, earlier))
+    if not all(map(np.array_equal, *rows)):
+        raise ValueError(
+            f"{name!r} got other rows than the networks before it, so they cannot be paired. X "
+            "must give the same rows and targets, in one order, each time that it is read. If "
+            "the networks' own steps make copies of different rows, pass groups."
+        )
 
 
 def _listed(failures: Mapping[Any, str]) -> str:

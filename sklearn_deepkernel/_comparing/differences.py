@@ -16,7 +16,7 @@ _COVERAGE = 0.95
 _VARIANCE_FACTOR = 2
 
 
-class Judged(NamedTuple):
+class LayerScores(NamedTuple):
     """What is kept of a network. Each field has an entry for each of its layers."""
 
     layer: np.ndarray
@@ -28,11 +28,13 @@ class Judged(NamedTuple):
     losses: np.ndarray
 
 
-def compared(
-    networks: Mapping[Any, Judged], observations: Observations, task: Classification | Regression
+def compare_layers(
+    networks: Mapping[Any, LayerScores],
+    observations: Observations,
+    task: Classification | Regression,
 ) -> dict[str, Any]:
     """Return the attributes that compare the networks. `NetworkComparison` documents them."""
-    joined = Judged(*map(np.concatenate, zip(*networks.values(), strict=True)))
+    joined = LayerScores(*map(np.concatenate, zip(*networks.values(), strict=True)))
     names = np.repeat(np.fromiter(networks, object), [len(one.layer) for one in networks.values()])
     loss = observations.mean(joined.losses)
     best = int(loss.argmin())
@@ -74,8 +76,8 @@ def _critical_value(observations: Observations) -> float:
     return float(t * _VARIANCE_FACTOR**0.5)
 
 
-def flattery_of_choosing(
-    networks: Mapping[Any, Judged], observations: Observations, seed: int
+def selection_bias(
+    networks: Mapping[Any, LayerScores], observations: Observations, seed: int
 ) -> float:
     """Estimate by how much the best network's error is low because it was chosen as the best."""
     lines = [(one, observations.mean(one.losses).argmin()) for one in networks.values()]

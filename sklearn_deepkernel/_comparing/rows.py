@@ -26,12 +26,8 @@ def task_of(X: Any, y: Any, task: str) -> str:
         source = Stream(X, None, _unread) if isinstance(X, Dataset | DataLoader) else open_source(X)
         ids = source.sample().get("input_ids")
         y = join_labels([labels for _, labels in source.batches(_ROWS_AT_ONCE)])
-        if (
-            ids is not None
-            and y is not None
-            and y.dtype.kind == "i"
-            and y.shape[1:] == ids.shape[1:]
-        ):
+        is_integer = y is not None and y.dtype.kind == "i"
+        if is_integer and ids is not None and y.shape[1:] == ids.shape[1:]:
             return "classification"  # Of tokens, in sentences that need no padding.
     if not token_form(y):
         return resolve_task(y)

@@ -137,7 +137,7 @@ class ComparisonDisplay:
         ax.set_ylabel(self.error_name, **drawing.PLAIN_TEXT)
         ax.grid(alpha=0.25)
         if legend:  # Its names are too long to stand beside the plot.
-            above = {"loc": "lower left", "bbox_to_anchor": (0, 1)} if own_figure else {}
+            above = {"loc": "lower left", "bbox_to_anchor": (0, 1.03)} if own_figure else {}
             drawing.add_legend(ax, entries, **above)
         return self
 
@@ -167,12 +167,15 @@ class ComparisonDisplay:
         ]
 
     def _label_costs(self, cost: str) -> None:
+        from matplotlib.ticker import FixedLocator
+
         ax, costs = self.ax_, self.results[cost]
         paid = costs[costs > 0]
         if len(paid) and paid.max() > 30 * paid.min():
             # X itself costs nothing, which a plain logarithm has no place for.
-            first_decade = 10 ** np.floor(np.log10(paid.min()))
-            ax.set_xscale("symlog", linthresh=first_decade, linscale=0.3)
+            decades = 10 ** np.arange(np.floor(np.log10(paid.min())), np.log10(paid.max()) + 1)
+            ax.set_xscale("symlog", linthresh=decades[0], linscale=0.3)
+            ax.xaxis.set_major_locator(FixedLocator([0, *decades]))
         ax.xaxis.set_major_formatter(_cost_text)
         ax.set_xlabel(_COSTS[cost])
 

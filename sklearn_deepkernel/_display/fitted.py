@@ -28,9 +28,7 @@ def layer_rows(analysis: Any, layers: str | Sequence[str] | None) -> list[int]:
     known = list(analysis.layers_)
     if layers is None:
         return list(range(len(known)))
-    names = (
-        list(layers) if isinstance(layers, Sequence) and not isinstance(layers, str) else [layers]
-    )
+    names = list(layers) if np.iterable(layers) and not isinstance(layers, str) else [layers]
     if not names or any(name not in known for name in names):
         raise ValueError(f"layers must be among those analysed, {known}; got {layers!r}.")
     return [known.index(name) for name in names]

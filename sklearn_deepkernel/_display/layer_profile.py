@@ -103,7 +103,9 @@ class LayerProfileDisplay:
         Parameters
         ----------
         analysis : KernelRelevantDimension, or a dict or list of them
-            The fitted analyses. A dict's keys name them in the legend.
+            The fitted analyses. A dict's keys name them in the legend. A fitted
+            :class:`LayerKernelClassifier` or :class:`LayerKernelRegressor` also serves, with
+            ``n_components="auto"``.
         n_components : int or "auto", default="auto"
             A d that every analysis measured. "auto" shows ``errors_``, as the summary does. Where
             those are not comparable, because the analyses' `n_components` differ, it is the shared
@@ -118,14 +120,16 @@ class LayerProfileDisplay:
         LayerProfileDisplay
         """
         names, analyses = _named_analyses(analysis)
-        error_names = sorted({wording.error_name(one) for one in analyses})
-        if len(error_names) > 1:
-            raise ValueError(f"These analyses measure different things: {error_names}.")
         check_count("n_components", n_components, also=["auto"])
         if n_components == "auto" and _measure_alike(analyses):
             figures = _as_summarised(analyses)
         else:
+            for one in analyses:
+                fitted.check_fitted(one)
             figures = _at_dimension(analyses, _shared_dimension(analyses, n_components))
+        error_names = sorted({wording.error_name(one) for one in analyses})
+        if len(error_names) > 1:
+            raise ValueError(f"These analyses measure different things: {error_names}.")
         # The baseline belongs to the labels, so analyses of other rows have none in common.
         baselines = [one.baseline_error_ for one in analyses]
         return cls(
@@ -207,13 +211,13 @@ def _named_analyses(given: Any) -> tuple[list[str], list[Any]]:
         given = {"": given}
     if not given:
         raise ValueError("There is no analysis to plot.")
-    for analysis in given.values():
-        fitted.check_fitted(analysis)
     return [str(name) for name in given], list(given.values())
 
 
 def _measure_alike(analyses: list[Any]) -> bool:
     """Tell whether all have the whole kernel's error, or all the lowest of the same d."""
+    if not all(hasattr(one, "errors_") for one in analyses):
+        return False
     return len({() if one.whole_kernel_ else tuple(one.dims_) for one in analyses}) == 1
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from sklearn.base import RegressorMixin
 
 UNSEEN_ROWS = "The errors hold for new rows only if the network never saw these rows' labels."
 
@@ -18,7 +19,7 @@ _HELD_OUT = {
 
 def error_name(analysis: Any) -> str:
     """Say what the analysis's errors measure."""
-    if analysis.task_ == "regression":
+    if isinstance(analysis, RegressorMixin) or getattr(analysis, "task_", None) == "regression":
         return "Mean squared error"
     return "Error rate" if analysis.class_weight is None else "Class-weighted error rate"
 
@@ -81,7 +82,7 @@ def no_signal_notes(analysis: Any, class_counts: np.ndarray | None) -> list[str]
     unbalanced = class_counts is not None and class_counts.max() > 2 * class_counts.min()
     if unbalanced and analysis.class_weight is None:
         notes.append(
-            "The classes are unbalanced, so a good layer can tie with always guessing the "
-            "largest. Set class_weight='balanced' to tell them apart."
+            "The classes are unbalanced, and few rows of the rare ones make a weak test. "
+            "class_weight='balanced' gives them more weight."
         )
     return notes

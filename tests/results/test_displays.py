@@ -18,6 +18,8 @@ from sklearn_deepkernel import (
     ComparisonDisplay,
     ErrorCurveDisplay,
     KernelRelevantDimension,
+    LayerKernelClassifier,
+    LayerKernelRegressor,
     LayerProfileDisplay,
     NetworkComparison,
     SpectrumDisplay,
@@ -293,3 +295,31 @@ def test_without_matplotlib_the_error_names_the_package(few, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match="the package matplotlib"):
         ErrorCurveDisplay.from_estimator(few)
+
+
+def test_layers_may_be_an_array(few):
+    names = np.array(few.layers_)[1:]
+    assert ErrorCurveDisplay.from_estimator(few, layers=names).layers == names.tolist()
+
+
+@pytest.mark.parametrize(
+    ("predictor", "targets", "label"),
+    [
+        (LayerKernelClassifier, y, "Error rate"),
+        (LayerKernelRegressor, X[:, 0], "Mean squared error"),
+    ],
+)
+def test_a_predictor_has_a_profile_but_no_curves(predictor, targets, label):
+    model = predictor(network(["a", "b"])).fit(X, targets)
+    display = LayerProfileDisplay.from_estimator(model)
+    assert_array_equal(display.lines_[0].get_ydata(), model.errors_)
+    assert display.ax_.get_ylabel() == label
+    with pytest.raises(TypeError, match="fitted KernelRelevantDimension"):
+        LayerProfileDisplay.from_estimator(model, n_components=10)
+
+
+def test_costs_that_span_decades_have_no_tick_between_zero_and_the_first(comparison):
+    costs = np.r_[0, np.geomspace(1500, 60_000, len(comparison.results_["loss"]) - 1)]
+    results = comparison.results_ | {"n_parameters": costs}
+    display = ComparisonDisplay(results=results, best_index=0, cheapest_index=0).plot()
+    assert display.ax_.get_xticks()[:3].tolist() == [0, 1000, 10_000]
