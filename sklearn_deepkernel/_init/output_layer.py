@@ -26,6 +26,7 @@ from .wiring import Wiring, trace_wiring
 READOUTS = {"ridge": ridge_readout, "centroid": centroid_readout}
 _EDGE = 1e-3
 _ROWS_TO_CHECK = 200
+_ROUNDING = 1e-3
 _TOLERATED_ERROR = 0.05
 
 
@@ -72,13 +73,13 @@ class OutputLayer:
         solve = partial(self._solve, readout=readout, rescale=first)
         self._assign(solve(vectors))
         entering = self.probe.row_shape(Site(self.name, side="input"))
-        if math.prod(entering) > fan_in(self.layer) and self._falls_short():
+        if math.prod(entering) > fan_in(self.layer) and abs(self._shortfall()) > _ROUNDING:
             solutions = [self._solution, solve(self.vectors(0)), solve(self.vectors(-1))]
             self._assign(min(solutions, key=self._network_error))
 
     def warn_if_undone(self) -> None:
         """Warn if the network's own output is clearly worse than what was solved for."""
-        if self._falls_short():
+        if self._shortfall() > _TOLERATED_ERROR:
             warnings.warn(
                 f"What follows the last layer, {self.name!r}, is not linear in its outputs or "
                 "reorders them, so the start is less accurate than it could be. Put pooling and "
@@ -172,11 +173,12 @@ class OutputLayer:
         logits: Any = wirings[self.name].logits if self.wiring.link else output
         return logits.cpu().double().reshape(2, -1)
 
-    def _falls_short(self) -> bool:
+    def _shortfall(self) -> float:
+        """Return by how much the network's error exceeds the one that was solved for."""
         n_outputs = math.prod(self.probe.row_shape(OUTPUT))
         if self._is_output or output_columns(self.targets, n_outputs) is None:
-            return False
-        return self._network_error(self._solution) > self._solution.error + _TOLERATED_ERROR
+            return 0.0
+        return self._network_error(self._solution) - self._solution.error
 
     def _network_error(self, solution: _Solution) -> float:
         assign(self.layer, solution.weight, solution.bias)
