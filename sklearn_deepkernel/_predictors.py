@@ -20,6 +20,7 @@ from ._analysis.ridge.search import WholeKernelParams
 from ._analysis.setup import ValidationSetup
 from ._analysis.validation import Validation
 from ._base import NetworkEstimator
+from ._display.summary import SummaryTable, summarise_predictor
 from ._kernels.kernels import KERNELS
 from ._kpca.decomposition import SOLVERS
 from ._layers.extractor import LayerExtractor
@@ -100,6 +101,14 @@ class _LayerKernelPredictor(NetworkEstimator):
     def predict(self, X: Any) -> np.ndarray:
         """Return the answer for each row. The network runs only as far as the mixed layers."""
         return self._apply(self._answer, X)
+
+    def summary(self) -> SummaryTable:
+        """Return a table of each layer's held-out error, kernel and share of the model.
+
+        It is text, which a notebook shows as HTML.
+        """
+        check_is_fitted(self)
+        return summarise_predictor(self)
 
     def suspects(self) -> dict[str, np.ndarray]:
         """Rank the rows of `fit` by how much their held-out answers doubt their targets.

@@ -49,9 +49,7 @@ def _verdict(comparison: Any, has_ties: bool) -> list[str]:
     results, model = comparison.results_, comparison.best_estimator_
     best, cheapest = comparison.best_index_, comparison.cheapest_index_
     if not results["beats_baseline"].any():
-        has_classes = comparison.task_ == "classification"
-        counts = np.unique(model.targets_, return_counts=True)[1] if has_classes else None
-        return wording.no_signal_notes(comparison, counts)
+        return wording.no_signal_notes(comparison, model.targets_)
     notes = [
         f"{BEST} Best: {wording.line_name(results, best)}, by the held-out "
         f"{wording.loss_name(comparison)} of {wording.counted(len(results['layer']), 'layer')}."
@@ -62,6 +60,4 @@ def _verdict(comparison: Any, has_ties: bool) -> list[str]:
         notes.append("No cheaper layer ties with it.")
     else:
         notes.append(f"Cheapest that ties with it: {wording.line_name(results, cheapest)}.")
-    (error,) = wording.errors_text(comparison, [comparison.error_], [comparison.error_se_])
-    used = wording.counted(int(np.count_nonzero(model.layer_weights_)), "layer")
-    return [*notes, f"best_estimator_ uses {used}. Expect an error of {error} on new rows."]
+    return [*notes, wording.model_note("best_estimator_", model.layer_weights_, comparison)]

@@ -1,9 +1,10 @@
-"""Reading a fitted analysis or comparison."""
+"""Reading a fitted analysis, predictor or comparison."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 PAPERS_DIMENSION = 10
@@ -20,6 +21,12 @@ def check_fitted(
             f"Expected a fitted {kind}; got {type(estimator).__name__}. "
             "From a search, pass its best_estimator_; from a Pipeline, the step."
         )
+
+
+def has_classes(estimator: Any) -> bool:
+    """Tell classes from real targets. A predictor's task is its type."""
+    default = "regression" if isinstance(estimator, RegressorMixin) else "classification"
+    return getattr(estimator, "task_", default) == "classification"
 
 
 def layer_rows(analysis: Any, layers: str | Sequence[str] | None) -> list[int]:

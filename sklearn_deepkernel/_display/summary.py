@@ -1,4 +1,4 @@
-"""The summary of an analysis."""
+"""The summaries of an analysis and of a predictor."""
 
 from typing import Any
 
@@ -19,22 +19,39 @@ _POOLINGS = {
 
 def summarise(analysis: Any) -> SummaryTable:
     """Tabulate each layer's error and relevant dimension, with notes on how to read them."""
-    layers = analysis.layers_
-    marks = [TIED if tied else " " for tied in fitted.ties(analysis)]
-    marks[analysis.best_index_] = BEST
     columns = {
-        "layer": layers,
-        "held-out error": wording.errors_text(analysis, analysis.errors_, analysis.errors_se_),
         **(_early_errors if analysis.whole_kernel_ else _lowest_points)(analysis),
-        "relevant dimension": [_dimension(analysis, i) for i in range(len(layers))],
+        "relevant dimension": [_dimension(analysis, i) for i in range(len(analysis.layers_))],
     }
-    notes = [
-        *_verdict(analysis, TIED in marks),
-        wording.rows_note(analysis, len(analysis.targets_)),
-        *_method(analysis),
-        *_reading(analysis),
-    ]
-    return tabulate(marks, columns, notes)
+    notes = [*_method(analysis), *_pooling(analysis)]
+    if analysis.standardized_.any():
+        notes.append(f"Standardised: {_named(analysis, analysis.standardized_)}.")
+    return _layer_table(analysis, columns, notes)
+
+
+def summarise_predictor(model: Any) -> SummaryTable:
+    """Tabulate each layer's error, its kernel and its share of the model."""
+    columns = {
+        "kernel": model.kernels_.tolist(),
+        "scaling": model.scalings_.tolist(),
+        "share of the model": [f"{share:.0%}" if share else "" for share in model.layer_weights_],
+    }
+    notes = [wording.model_note("The model", model.layer_weights_, model), *_pooling(model)]
+    return _layer_table(model, columns, notes)
+
+
+def _layer_table(estimator: Any, columns: dict[str, list[str]], notes: list[str]) -> SummaryTable:
+    """Put further columns beside the layers' errors, and further notes among the usual ones."""
+    marks = [TIED if tied else " " for tied in fitted.ties(estimator)]
+    marks[estimator.best_index_] = BEST
+    errors = wording.errors_text(estimator, estimator.errors_, estimator.errors_se_)
+    rows = wording.rows_note(estimator, len(estimator.targets_))
+    notes = [*_verdict(estimator, TIED in marks), rows, *notes]
+    if estimator.train_network:
+        notes.append("The template was trained on the other rows, so these are held out.")
+    elif estimator.module_ is not None:
+        notes.append(wording.UNSEEN_ROWS)
+    return tabulate(marks, {"layer": estimator.layers_, "held-out error": errors} | columns, notes)
 
 
 def _early_errors(analysis: Any) -> dict[str, list[str]]:
@@ -64,7 +81,7 @@ def _dimension(analysis: Any, i: int) -> str:
 
 def _verdict(analysis: Any, has_ties: bool) -> list[str]:
     if not analysis.beats_baseline_.any():
-        return wording.no_signal_notes(analysis, analysis.class_counts_)
+        return wording.no_signal_notes(analysis, analysis.targets_)
     if analysis.whole_kernel_:
         reason = f"by its held-out {wording.loss_name(analysis)}"
     else:
@@ -106,19 +123,13 @@ def _method(analysis: Any) -> list[str]:
     return notes
 
 
-def _reading(analysis: Any) -> list[str]:
-    """Say how the layers became rows, and what the network's own training means for them."""
+def _pooling(analysis: Any) -> list[str]:
+    """Say how the layers became rows."""
     poolings = np.array([analysis.pooling_[layer] for layer in analysis.layers_])
     notes = []
     for how in dict.fromkeys(poolings.tolist()):
         words = _POOLINGS.get(how) or how.replace("mean", "Averaged")  # As in "mean to 4x4".
         notes.append(f"{words}: {_named(analysis, poolings == how)}.")
-    if analysis.standardized_.any():
-        notes.append(f"Standardised: {_named(analysis, analysis.standardized_)}.")
-    if analysis.train_network:
-        notes.append("The template was trained on the other rows, so these are held out.")
-    elif analysis.module_ is not None:
-        notes.append(wording.UNSEEN_ROWS)
     return notes
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from sklearn.base import RegressorMixin
+
+from .fitted import has_classes
 
 UNSEEN_ROWS = "The errors hold for new rows only if the network never saw these rows' labels."
 
@@ -19,7 +20,7 @@ _HELD_OUT = {
 
 def error_name(analysis: Any) -> str:
     """Say what the analysis's errors measure."""
-    if isinstance(analysis, RegressorMixin) or getattr(analysis, "task_", None) == "regression":
+    if not has_classes(analysis):
         return "Mean squared error"
     return "Error rate" if analysis.class_weight is None else "Class-weighted error rate"
 
@@ -31,7 +32,7 @@ def dimension_label(dimension: int, reached: bool) -> str:
 
 def loss_name(analysis: Any) -> str:
     """Say what layers were chosen by."""
-    return "log loss" if analysis.task_ == "classification" else "squared error"
+    return "log loss" if has_classes(analysis) else "squared error"
 
 
 def line_name(results: Mapping[str, Any], line: int) -> str:
@@ -41,7 +42,7 @@ def line_name(results: Mapping[str, Any], line: int) -> str:
 
 def error_text(analysis: Any, error: float) -> str:
     """Write an error rate in per cent, and a squared error to three digits."""
-    return f"{error:.1%}" if analysis.task_ == "classification" else f"{error:.3g}"
+    return f"{error:.1%}" if has_classes(analysis) else f"{error:.3g}"
 
 
 def errors_text(
@@ -76,11 +77,18 @@ def rows_note(analysis: Any, n_rows: int) -> str:
     )
 
 
-def no_signal_notes(analysis: Any, class_counts: np.ndarray | None) -> list[str]:
+def model_note(name: str, layer_weights: np.ndarray, estimator: Any) -> str:
+    """Say how many layers a model uses, and what error the estimator expects of it."""
+    (error,) = errors_text(estimator, [estimator.error_], [estimator.error_se_])
+    used = counted(int(np.count_nonzero(layer_weights)), "layer")
+    return f"{name} uses {used}. Expect an error of {error} on new rows."
+
+
+def no_signal_notes(analysis: Any, targets: np.ndarray) -> list[str]:
     """Say that nothing was found, and what may have hidden it."""
     notes = ["No layer beats the baseline of a constant answer, so the best layer means little."]
-    unbalanced = class_counts is not None and class_counts.max() > 2 * class_counts.min()
-    if unbalanced and analysis.class_weight is None:
+    counts = np.unique(targets, return_counts=True)[1]
+    if has_classes(analysis) and analysis.class_weight is None and counts.max() > 2 * counts.min():
         notes.append(
             "The classes are unbalanced, and few rows of the rare ones make a weak test. "
             "class_weight='balanced' gives them more weight."

@@ -323,3 +323,30 @@ def test_costs_that_span_decades_have_no_tick_between_zero_and_the_first(compari
     results = comparison.results_ | {"n_parameters": costs}
     display = ComparisonDisplay(results=results, best_index=0, cheapest_index=0).plot()
     assert display.ax_.get_xticks()[:3].tolist() == [0, 1000, 10_000]
+
+
+@pytest.mark.parametrize(
+    ("predictor", "targets", "form"),
+    [(LayerKernelClassifier, y, ".1%"), (LayerKernelRegressor, X[:, 0], ".3g")],
+)
+def test_a_predictors_summary_has_its_layers_and_its_own_error(predictor, targets, form):
+    with pytest.raises(NotFittedError):
+        predictor().summary()
+    model = predictor(network(["a", "<b>"])).fit(X, targets)
+    summary = model.summary()
+    for i, line in enumerate(summary.splitlines()[2 : 2 + len(model.layers_)]):
+        layer, error, _, _, kernel, scaling, *share = line[1:].split()
+        assert (layer, error) == (model.layers_[i], format(model.errors_[i], form))
+        assert (kernel, scaling) == (model.kernels_[i], model.scalings_[i])
+        assert share == [f"{weight:.0%}" for weight in model.layer_weights_[[i]] if weight]
+        assert (line[0] == "*") == (i == model.best_index_)
+    assert f"Expect an error of {model.error_:{form}}" in summary
+    assert format(model.baseline_error_, form) in summary
+    assert "&lt;b&gt;" in summary._repr_html_()
+
+
+def test_a_predictors_summary_says_when_it_found_nothing():
+    noise = np.random.default_rng(0).random(len(X)) < 0.2
+    summary = LayerKernelClassifier().fit(X, noise).summary()
+    assert "No layer beats the baseline" in summary
+    assert "unbalanced" in summary
