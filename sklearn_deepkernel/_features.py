@@ -22,9 +22,9 @@ from ._deep.levels import fitted_levels, sampled_level, write_features
 from ._deep.objectives import count_outputs, objective_for
 from ._deep.scaling import default_sigma, resolve_sigma, rows_for_scales, usable_sigma
 from ._deep_kernel import check_kernel_parameters
-from ._inputs.sources import count_rows
+from ._inputs.containers import count_rows
 from ._inputs.validation import validate
-from ._layers.extractor import Reading, check_one_layer
+from ._layers.extractor import Reading
 from ._utils import memory
 from ._utils.arrays import to_numpy, to_tensor
 from ._utils.checks import check_choice, check_count
@@ -214,7 +214,6 @@ class DeepRBFFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Network
         return rows
 
     def _check_parameters(self) -> None:
-        check_one_layer(self.layer)
         check_kernel_parameters(self.depth, self.sigma, self.activation, self.tempering)
         if np.isscalar(self.landmarks):
             raise ValueError(

@@ -32,7 +32,8 @@ from ._init.output_layer import READOUTS
 from ._init.patches import mean_vector
 from ._init.sample import Sample
 from ._init.wiring import SETTABLE
-from ._inputs.sources import Source, check_fixed_order
+from ._inputs.loaders import check_fixed_order
+from ._inputs.sources import Source
 from ._inputs.validation import validate
 from ._layers.extractor import LayerExtractor
 from ._layers.probe import ShapeProbe

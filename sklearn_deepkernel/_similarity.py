@@ -5,7 +5,7 @@ from typing import Any
 
 from sklearn.utils import Bunch
 
-from ._inputs.sources import check_fixed_order
+from ._inputs.loaders import check_fixed_order
 from ._kernels.cka import cka, linear_sums, rbf_sums
 from ._kpca.decomposition import Decomposition, KernelPCAParams
 from ._layers.extractor import LayerExtractor, Reading

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.tables import Batch
+from .._inputs.tables import Batch, n_rows_of, pick, row_size
 from .._layers.extractor import LayerExtractor
-from .._layers.padding.grouping import n_rows_of
 from .._layers.padding.positions import real_positions
-from .._layers.plans import Plan, row_size
+from .._layers.plans import Plan
 from .._layers.reader import Reader
 from .._layers.tracing import Value
 from .._models.pickling import pruned
@@ -45,7 +44,7 @@ def milliseconds_per_row(extractor: LayerExtractor, X: Any) -> np.ndarray:
         borrow = partial(nullcontext, source.bind(replica))
         reader = _TimedReader(borrow, plan, extractor.compute_device, extractor.batch_size)
         size = min(_TIMED_ROWS, reader.batch_size(row))
-        batch = {name: tensor[[0] * size] for name, tensor in row.items()}
+        batch = pick(row, [0] * size)
         return 1000 * np.minimum(reader.seconds(batch), reader.seconds(batch)) / size
 
 
@@ -53,7 +52,7 @@ def _typical_row(batches: Any, plan: Plan) -> Batch:
     """Of the first rows, return the one whose length without padding is nearest their mean."""
     rows: list[Batch] = []
     for batch, _ in batches:
-        rows += ({n: t[i : i + 1] for n, t in batch.items()} for i in range(n_rows_of(batch)))
+        rows += (pick(batch, slice(i, i + 1)) for i in range(n_rows_of(batch)))
         if len(rows) >= _SAMPLED_ROWS:
             break
     lengths = np.array(

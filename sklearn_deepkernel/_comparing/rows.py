@@ -8,9 +8,10 @@ import scipy.sparse
 from torch.utils.data import DataLoader, Dataset
 
 from .._analysis.folds import fingerprints_of, users_folds
+from .._inputs.containers import count_rows, is_array_like
 from .._inputs.conversion import is_dict
 from .._inputs.raw import as_rows, raw_fingerprints
-from .._inputs.sources import Stream, count_rows, is_array_like, join_labels, open_source
+from .._inputs.sources import Stream, join_labels, open_source
 from .._inputs.tables import PLAIN, Table
 from .._layers.tokens import IGNORED, token_form
 from .._utils.targets import resolve_task
