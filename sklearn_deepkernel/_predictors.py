@@ -156,10 +156,11 @@ class _LayerKernelPredictor(NetworkEstimator):
         extractor = self._fitted_extractor()
         return extractor.apply(partial(self._outputs, then), self._validate(X, reset=False))
 
-    def _targets_and_answers(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _score(self, metric: Callable[..., Any], X: Any, y: Any, weights: Any) -> float:
         extractor, answer = self._fitted_extractor(), partial(self._outputs, self._answer)
-        answers, y = extractor.apply_with_targets(answer, self._validate(X, reset=False), y)
-        return check_targets(y), answers
+        X = self._validate(X, reset=False)
+        answers, y, weights = extractor.apply_with_targets(answer, X, y, weights)
+        return float(metric(check_targets(y), answers, sample_weight=weights))
 
     def _check_y(self, y: Any) -> Any:
         return y
@@ -306,7 +307,7 @@ class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
     @default_modes()
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the accuracy of `predict`. y may be left out if X carries the labels."""
-        return float(accuracy_score(*self._targets_and_answers(X, y), sample_weight=sample_weight))
+        return self._score(accuracy_score, X, y, sample_weight)
 
     def _check_y(self, y: Any) -> Any:
         if y is None or is_token_targets(y):
@@ -404,7 +405,7 @@ class LayerKernelRegressor(RegressorMixin, _LayerKernelPredictor):
     @default_modes()
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the R² of `predict`. y may be left out if X carries the targets."""
-        return float(r2_score(*self._targets_and_answers(X, y), sample_weight=sample_weight))
+        return self._score(r2_score, X, y, sample_weight)
 
     def _answer(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs

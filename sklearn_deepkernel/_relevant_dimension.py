@@ -289,7 +289,9 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     def score(self, X: Any, y: Any = None, groups: Any = None, sample_weight: Any = None) -> float:
         """Return minus the error of `predict`, weighted by `class_weight`. Groups play no part."""
         extractor = self._fitted_extractor()
-        answers, y = extractor.apply_with_targets(self._answer, self._validate(X, reset=False), y)
+        answers, y, sample_weight = extractor.apply_with_targets(
+            self._answer, self._validate(X, reset=False), y, sample_weight
+        )
         y = check_targets(y)
         if y.shape != answers.shape:
             raise ValueError(f"y has shape {y.shape}, but the predictions have {answers.shape}.")

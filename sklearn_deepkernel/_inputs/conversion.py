@@ -19,8 +19,9 @@ NAME_THE_PARTS = (
     "torch.utils.data.StackDataset(input_ids=ids, attention_mask=mask, labels=y) does."
 )
 _RAW = (
-    "Text, images and file paths are read only as whole rows, not from a dict, and only where "
-    "the network is a name, or make_pipeline(step, module) with a step that makes numbers of them."
+    "For text, images or audio, pass a Hugging Face name as network, or "
+    "make_pipeline(tokenizer, module), where a processor or a FunctionTransformer will do too. "
+    "Raw rows are not read from a dict."
 )
 
 

@@ -33,7 +33,7 @@ from .plans import Examples, Plan, Request, dry_run, plan_layers
 from .pooling import check_pooling, describe
 from .reader import Reader
 from .storage import Block
-from .tokens import TokenRows, token_form_of, with_common_dtype
+from .tokens import TokenRows, check_not_tags, token_form_of, with_common_dtype
 
 _Split = tuple[np.ndarray, np.ndarray]
 _UNSTORED = frozenset(
@@ -148,11 +148,12 @@ class LayerExtractor:
         return tokens.shaped(stack_blocks(answers, None))
 
     def apply_with_targets(
-        self, function: Callable[[Block], np.ndarray], X: Any, y: Any
-    ) -> tuple[np.ndarray, Any]:
+        self, function: Callable[[Block], np.ndarray], X: Any, y: Any, *weights: Any
+    ) -> tuple[Any, ...]:
         """Return the answers beside their targets: y, or else the labels that X carries.
 
-        For tokens, both have one entry for each that is labelled.
+        Any `weights` of the rows follow those. For tokens, all have one entry for each that is
+        labelled.
         """
         check_one_target_each(count_rows(X), y)
         tokens = self._tokens(y, labelled=True)
@@ -160,7 +161,8 @@ class LayerExtractor:
         answers, labels = zip(*((function(block), labels) for block, labels in blocks), strict=True)
         if tokens is not None:
             y = with_common_dtype(join_labels(labels))
-        return np.concatenate(answers), join_labels(labels) if y is None else y
+            weights = tuple(map(tokens.repeated, weights))
+        return np.concatenate(answers), join_labels(labels) if y is None else y, *weights
 
     def select(self, layers: list[str], pooling: Callable[[Tensor], Any] | None = None) -> Self:
         """Return an extractor of some of the layers, which runs the network only as far as those.
@@ -257,6 +259,8 @@ class LayerExtractor:
         self.plan = _cache.remember(key, plan)
         if self.one_layer:
             check_one_layer(self.layers, self.plan["layers"])
+        if self.token_targets and not request.tokens:
+            check_not_tags(source, y, [] if "text" in self.roles else self.plan["paddings"])
         if random := self.plan["random"]:
             warnings.warn(
                 f"Layer {random[0]!r} is random in eval mode, so a row's activations depend on "

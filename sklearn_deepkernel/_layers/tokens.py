@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._inputs.containers import count_rows
 from .._inputs.conversion import as_array, as_list, is_ragged
 from .._inputs.sources import Source
 from .._inputs.tables import N_WORDS, WORDS, Batch, Labels, n_rows_of
 from .._utils.arrays import to_numpy
+from .padding.positions import Padding, padded_length
 from .plans import Plan
 from .reader import marked_tokens
 
@@ -113,6 +115,12 @@ class TokenRows:
         """Return the row of X that each marked token is from."""
         return np.repeat(np.arange(self.n_rows), [marks.sum() for marks in self._marks])
 
+    def repeated(self, weights: Any) -> Any:
+        """Give each marked token its row's weight, unless the weights are the tokens' already."""
+        return (
+            as_array(weights)[self.sentences()] if count_rows(weights) == self.n_rows else weights
+        )
+
     def shaped(self, answers: np.ndarray) -> Any:
         """Lay out an answer for each marked token as the targets were in fit."""
         if self._plan["tokens"] == "ragged":
@@ -146,3 +154,20 @@ def token_form_of(source: Source, y: Any) -> str:
     # The first sentences may have no padding, and so no -100.
     along = labels is not None and labels.dtype.kind == "i" and np.shape(ids) == labels.shape
     return token_form(labels) or "matrix" * along
+
+
+def check_not_tags(source: Source, y: Any, paddings: list[Padding]) -> None:
+    """Refuse a column of integers for each token with no -100, which would pass for quantities."""
+    y = next(source.peek()).labels if y is None else y
+    if y is None or hasattr(y, "columns") or (values := as_array(y)).ndim != 2:
+        return
+    if values.dtype.kind not in "biu" or values.shape[1] < 2:
+        return
+    first, width = next(source.peek()).columns, values.shape[1]
+    lengths = [padded_length(first, one) for one in paddings if one["kind"] != "image"]
+    if width in lengths or (N_WORDS in first and width >= first[N_WORDS].max()):
+        raise ValueError(
+            f"y has a column of integers for each token of X, but no {IGNORED}. If those are tags, "
+            f"put {IGNORED} at the padding, or pass a list of tags for each row, as a Series if "
+            "all have one length. If they are several targets, pass them as floats."
+        )

@@ -189,7 +189,7 @@ def test_bad_data_is_refused(mlp, with_network, X, y, message):
         (pd.DataFrame(np.ones((2, 5))).assign(plan=["basic", "pro"]), "'basic'.*ColumnTransformer"),
         (iter(np.ones((2, 6))), "a Dataset or a DataLoader, not a"),
         (np.ones((2, 6), dtype=complex), "Convert it to floats"),
-        (["some", "text"], "where the network is a name"),
+        (["some", "text"], "pass a Hugging Face name"),
     ],
 )
 def test_what_holds_no_numbers_gets_the_remedy_for_its_kind(mlp, X, remedy):

@@ -176,3 +176,26 @@ def test_targets_for_pixels_are_refused(shape):
 )
 def test_several_real_targets_are_not_taken_for_tokens(y, expected):
     assert is_token_targets(y) is expected
+
+
+@pytest.mark.parametrize("filler", [0, -1])
+def test_tags_that_are_padded_with_another_number_are_refused(filler):
+    X, tags = encoded([torch.randint(1, 20, (length,)) for length in 6 * LENGTHS])
+    tags = tags.masked_fill(tags == -100, filler)
+    network, loader = Tagger(), DataLoader([(X["input_ids"], tags)], batch_size=None)
+    network.words.padding_idx = 0
+    for data in [(X, tags), (X, tags.tolist()), (loader,)]:
+        with pytest.raises(ValueError, match="put -100 at the padding"):
+            KernelRelevantDimension(network).fit(*data)
+    assert read_layers(network, X, tags.float())["gru"].shape == (30, 6)
+
+
+@pytest.mark.parametrize("kind", [LayerKernelClassifier, KernelRelevantDimension])
+def test_a_sentences_weight_counts_for_each_of_its_tokens(kind):
+    X, tags = encoded([torch.randint(1, 20, (length,)) for length in 6 * LENGTHS])
+    model, weights = kind(Tagger()).fit(X, tags), np.arange(30.0)
+    others = tags.where(tags < 0, torch.randint_like(tags, 3)).numpy()
+    right = np.average(model.predict(X) == others, weights=weights[:, None] * (others >= 0))
+    expected = right if kind is LayerKernelClassifier else right - 1
+    for given in (weights, weights.repeat((others >= 0).sum(axis=1))):
+        assert model.score(X, others, sample_weight=given) == pytest.approx(expected)
