@@ -10,9 +10,8 @@ from .._utils.products import as_convolution
 
 # Weights below which rerouting a call costs more than it can save.
 _LARGE = 2**16
-# oneDNN repacks the filters in every call. That is not repaid on a handful of rows, and up to a
-# few hundred it is cheaper to let the rows be the filters.
-_HANDFUL_OF_ROWS, _FEW_ROWS = 4, 256
+# oneDNN repacks the filters in every call, so up to here the rows are the filters.
+_FEW_ROWS = 256
 # Enough to fill a vector register.
 _MANY_CHANNELS = 8
 
@@ -39,7 +38,7 @@ def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     """Multiply as a convolution: on an AMD EPYC core, MiniLM then runs 1.7 times as fast."""
     width = weight.shape[1]
     plain = _is_plain(input) and not torch.is_autocast_enabled("cpu")
-    if not (plain and input.shape[-1:] == (width,) and input.numel() > _HANDFUL_OF_ROWS * width):
+    if not (plain and input.shape[-1:] == (width,) and input.numel()):
         return nn.functional.linear(input, weight, bias)
     rows = input.reshape(-1, width)
     if len(rows) > _FEW_ROWS:
