@@ -283,9 +283,8 @@ class LayerExtractor:
             if isinstance(rows, Tensor) and memory.fits(len(found) * rows.nbytes, device):
                 found[name] = rows.to(device)
         activations = {n: found[n] if n in found else read[n] for n in self.plan["layers"]}
-        check_one_target_each(
-            tokens.n_rows if tokens else next(iter(activations.values())).shape[0], y
-        )
+        n_rows = tokens.n_rows if tokens else next(iter(activations.values())).shape[0]
+        check_one_target_each(n_rows, y)
         if tokens is not None:
             y = with_common_dtype(labels)
         elif y is None:
@@ -300,10 +299,8 @@ class LayerExtractor:
         source = self._open(X, any_order=any_order)
         found = self._unpooled(source)
         if len(found) < len(self.plan["layers"]):
-            reader = self._reader(source)
-            yield from ForwardPass(reader, source, tokens, self._key, self.verbose).blocks(
-                self.widths
-            )
+            forward = ForwardPass(self._reader(source), source, tokens, self._key, self.verbose)
+            yield from forward.blocks(self.widths)
         else:
             yield from matrix_blocks(found, source.labels, self.compute_device)
 

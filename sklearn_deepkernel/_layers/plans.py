@@ -86,8 +86,9 @@ class Examples(NamedTuple):
         sample = without_words(source.sample())
         row_bytes = sum(rows[0].nbytes for rows in sample.values())
         most = max(2, min(_MOST_ROWS, _MOST_BYTES // max(1, row_bytes)))
-        # One array can show padding only if it holds ids.
-        may_be_padded = len(sample) > 1 or all(t.ndim < 4 and is_whole(t) for t in sample.values())
+        first, *others = sample.values()
+        # One array can show padding only if it holds ids, or sequences of vectors.
+        may_be_padded = others or first.ndim == 3 or (first.ndim == 2 and is_whole(first))
         parts, other, n_rows = [sample], None, 0
         for table in source.examples():
             step = math.ceil(table.n_rows / most) if may_be_padded else table.n_rows

@@ -44,8 +44,10 @@ def find_paddings(probe: ShapeProbe, rows: Batch, *, always_strip: bool) -> list
             found.append(lengths)
     sides = [LengthProbe(probe, side) for side in image_masks(rows) if _is_used(probe, side)]
     found += sides if len(sides) == 2 and all(side.takes_any_length for side in sides) else []
-    owned = {name for lengths in found for name in lengths.padding["inputs"]}
-    return found + [LengthProbe(probe, padding) for padding in _padding_ids(probe, rows, owned)]
+    for find_fillers in (_padding_ids, _padding_zeros):
+        owned = {name for lengths in found for name in lengths.padding["inputs"]}
+        found += [LengthProbe(probe, padding) for padding in find_fillers(probe, rows, owned)]
+    return found
 
 
 def _is_used(probe: ShapeProbe, padding: Padding) -> bool:
@@ -129,7 +131,23 @@ def _inferred_pad_id(probe: ShapeProbe, rows: Batch, padding: Padding) -> int | 
     """Return an id that pads the rows, if the network is found to ignore it."""
     for end in (-1, 0):
         trial = padding | {"value": int(rows[padding["name"]][:, end].flatten().mode().values)}
-        real = real_positions(rows, trial)
-        if is_one_run(real) and (real != real[0]).any() and _is_ignored(probe, rows, trial):
+        if _is_filler(probe, rows, trial):
             return trial["value"]
     return None
+
+
+def _padding_zeros(probe: ShapeProbe, rows: Batch, owned: set[str]) -> Iterator[Padding]:
+    """Yield a padding for each sequence of vectors whose zeros the network masks by itself."""
+    for name in features_of(rows):
+        if name not in owned and rows[name].ndim == 3 and rows[name].is_floating_point():
+            for axis in (1, 2):
+                trial = Padding(name=name, kind="ids", value=0, inputs={name: axis}, strip="none")
+                if _is_filler(probe, rows, trial):
+                    yield trial
+                    break
+
+
+def _is_filler(probe: ShapeProbe, rows: Batch, padding: Padding) -> bool:
+    """Tell a value that fills one end of the rows, to varying lengths, and changes no answer."""
+    real = real_positions(rows, padding)
+    return is_one_run(real) and bool((real != real[0]).any()) and _is_ignored(probe, rows, padding)

@@ -13,9 +13,10 @@ class Padding(TypedDict):
 
     name: str
     kind: str
-    """What that entry is: a "mask", one side of an "image" mask, "lengths", "ids", or "none"."""
+    """What that entry is: a "mask", one side of an "image" mask, "lengths", "ids" for any input
+    that is filled up with one value, or "none"."""
     value: int
-    """A mask's value at real positions, the id of padding, or 1 if lengths count from the end."""
+    """A mask's value at real positions, that filler, or 1 if lengths count from the end."""
     inputs: dict[str, int]
     """The entries that run along it, with their axes. The first is the main one. Axis 0
     is for an entry that counts the real positions."""

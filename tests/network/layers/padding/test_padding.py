@@ -202,3 +202,17 @@ def test_the_copy_is_freed_with_its_estimator_and_needs_no_collection():
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("masks", [True, False])
+def test_zeros_are_padding_only_where_the_network_masks_them(side, axis, masks):
+    class DeepSet(Network):
+        def forward(self, x):
+            x = x.movedim(axis, 1)
+            return masked_mean(self.fc(x), (x != 0).any(dim=2) | (not masks))
+
+    network, rows = DeepSet(fc=nn.Linear(4, 3)), [torch.randn(n, 4) for n in LENGTHS]
+    X = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    assert_close(read(network, X.movedim(1, axis), "fc"), means(network.fc, rows if masks else X))
