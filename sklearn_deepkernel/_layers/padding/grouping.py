@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 
 from ..._inputs.tables import Batch, concatenate, pick, shapes
-from ..._inputs.tables import n_rows_of as n_rows_of
 from .positions import Padding, at_positions, margins, real_positions
 
 SLOTS = ":slots"
