@@ -11,6 +11,7 @@ from ..._kernels.distances import Points, distance_quantiles, pairwise_matrix
 from ..._kernels.kernels import KERNELS, Kernel, from_state, to_state
 from ..._kernels.rows import (
     Rows,
+    as_dense,
     as_rows,
     quantile_knots,
     sample_rows,
@@ -22,6 +23,8 @@ from ..._kpca.nystrom_basis import NystromBasis
 from ..._utils import memory
 from ..._utils.arrays import to_numpy, to_tensor
 from ..calibration import Link
+
+_WIDEST_TABLE = 128
 
 
 class KernelChoice(NamedTuple):
@@ -70,7 +73,19 @@ class LayerKernels:
         if key not in self._pairwise:
             points = scaler.center_and_scale(rows)
             self._pairwise[key] = pairwise_matrix(kernel.pairwise, points, points, rows.dtype)
-        return kernel(self._pairwise[key])
+        pairwise = self._pairwise[key]
+        return kernel(pairwise, out=memory.empty(pairwise.shape, pairwise.dtype, pairwise.device))
+
+    def linear_features(self, choice: KernelChoice, subset: Tensor | slice) -> Tensor:
+        """Return the features whose inner products are a linear kernel's matrix, in float64."""
+        kernel = self.kernel(choice)
+        points = kernel.scaler.center_and_scale(self.scaled(choice.scaling)[0][subset])
+        return as_dense(points.coordinates).double() * kernel.gamma**0.5
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the columns are few, and so may each be of its own kind."""
+        return isinstance(self.rows, Tensor) and self.rows.shape[1] <= _WIDEST_TABLE
 
     def forget(self) -> None:
         self._pairwise.clear()

@@ -108,7 +108,7 @@ def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str,
 
     def attempt(changed: Counter[str], needed: float) -> None:
         nonlocal counts, best
-        trial = search.on_sample(mean_of(changed), best.relative_penalty)
+        trial = search.trial(ExactRidge(mean_of(changed), validation), best.relative_penalty)
         if trial.loss < needed * best.loss:
             counts, best = changed, trial
 
@@ -118,9 +118,7 @@ def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str,
     for name in list(counts)[1:-1]:  # A later layer may have made an earlier one needless.
         attempt(counts - Counter([name]), 1.0)
     if len(counts) > 1:
-        best = search.best_penalty(
-            ExactRidge(mean_of(counts), validation), validation, best.relative_penalty
-        )
+        best = search.best_penalty(ExactRidge(mean_of(counts), validation), best.relative_penalty)
     return {name: count / counts.total() for name, count in counts.items()}, best
 
 

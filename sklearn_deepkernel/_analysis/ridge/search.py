@@ -17,13 +17,11 @@ from ..._utils import memory
 from ..calibration import Link
 from ..validation import Judgement, Validation
 from .layer_kernels import KernelChoice, LayerKernels, Term, kernel_matrix, nystrom_basis
-from .solvers import ExactRidge, NystromRidge, Ridge, RidgeFit, ridge_weights
+from .solvers import ExactRidge, NystromRidge, PrimalRidge, Ridge, RidgeFit, ridge_weights
 
 EXACT_ROWS = 4096
 _SEARCHED_ROWS = 2048
 _FEWEST_OF_A_CLASS = 16
-# Ranks and the linear kernel help on tables, whose columns are few and each of its own kind.
-_WIDEST_TABLE = 128
 # Where a search starts: the width over the median distance, and the penalty over the variance.
 _STARTS = {"rbf": (0.75, 0.12), "laplace": (2.0, 0.03), "linear": (math.inf, 0.5)}
 _WIDTH_STEP, _PENALTY_STEP = 1.6, 4.0
@@ -31,8 +29,13 @@ _WIDTH_STEPS, _PENALTY_STEPS = range(-8, 7), range(-14, 9)
 # Where a start finds little, these steps of width and penalty reach fine structure, or a signal
 # in directions of little variance.
 _LEAPS = ((-4, 0), (4, -2))
-# A step that changes the loss by less than this share shows that its axis is done with.
+# A step that changes the loss by less than this share shows that its move is done with.
 _FLAT = 0.02
+# Moves, in steps of width and penalty. A smooth target's loss has a valley along the last, since a
+# wider kernel needs less penalty to keep its curvature.
+_LESS_PENALTY, _NARROWER, _SMOOTHER = (0, -1), (-1, 0), (1, -1)
+
+_Steps = tuple[int, ...]
 
 
 class WholeKernelParams(NamedTuple):
@@ -63,6 +66,12 @@ class WholeKernelParams(NamedTuple):
 def landmark_count(n: int) -> int:
     """Return as many landmarks as keep float32 features within 1 GiB, from 1,024 to 3,072."""
     return min(n, max(1024, min(3072, 2**28 // n)))
+
+
+def sample_size(n: int) -> int:
+    """Return the rows to search on. Half take an eighth of the arithmetic, and choose as well."""
+    size = min(max(n // 2, _SEARCHED_ROWS // 2), _SEARCHED_ROWS)
+    return n if n <= 1.3 * size else size  # Below that, fitting all rows again would cost more.
 
 
 class Trial(NamedTuple):
@@ -108,7 +117,7 @@ class Search:
     @cached_property
     def sample(self) -> tuple[Tensor | slice, Validation]:
         n = len(self.validation.clusters)
-        if n <= _SEARCHED_ROWS:
+        if (size := sample_size(n)) == n:
             return slice(None), self.validation
         rng = np.random.default_rng(self.params.seed)
         order = rng.permutation(n)
@@ -116,15 +125,15 @@ class Search:
             by_class = np.argsort(classes[order], kind="stable")
             grouped = classes[order][by_class]
             ranks = (np.arange(n) - np.searchsorted(grouped, grouped))[by_class.argsort()]
-            few = min(_FEWEST_OF_A_CLASS, _SEARCHED_ROWS // self.validation.task.n_outputs)
+            few = min(_FEWEST_OF_A_CLASS, size // self.validation.task.n_outputs)
             order = order[np.argsort(ranks >= few, kind="stable")]
-        rows = np.sort(order[:_SEARCHED_ROWS])
+        rows = np.sort(order[:size])
         return torch.from_numpy(rows), self.validation.take(rows)
 
     def tune(self, layer: LayerKernels) -> tuple[KernelChoice, Trial]:
         """Tune the first kernel on this layer, and each other one that can rival it."""
         grid, (first, *others) = _Grid(self, layer), self.params.kernels
-        is_table = isinstance(layer.rows, Tensor) and layer.rows.shape[1] <= _WIDEST_TABLE
+        is_table = layer.is_table  # Only there do ranks and the linear kernel help.
         scalings = [scaling for scaling in self.params.scalings if scaling != "ranks" or is_table]
         best = grid.descend(grid.leap(grid.start(first, scalings)))
         for kernel in others:
@@ -137,10 +146,6 @@ class Search:
                 best = point if grid.loss(point) < (1 + _FLAT / 2) * grid.loss(best) else best
         return grid.choice(best), grid.trial(best)
 
-    def on_sample(self, K: Tensor, relative_penalty: float) -> Trial:
-        """Judge a kernel matrix of the sampled rows."""
-        return self._try(ExactRidge(K, self.sample[1]), self.sample[1], relative_penalty)
-
     def on_all_rows(self, terms: Sequence[Term], start: Trial) -> WholeKernel:
         """Fit a sum of kernels that was tuned on the sample, and tune its penalty again."""
         validation, n = self.validation, len(self.validation.clusters)
@@ -152,7 +157,7 @@ class Search:
                 weights, seed = ridge_weights(validation), self.params.seed
                 basis, clusters = nystrom_basis(terms, landmark_count(n), weights, seed)
                 ridge = NystromRidge(basis, validation)
-            best = self.best_penalty(ridge, validation, start.relative_penalty)
+            best = self.best_penalty(ridge, start.relative_penalty)
         if best.fit is not None and best.fit.is_rough:
             best = best._replace(fit=ExactRidge(kernel_matrix(terms), validation).fit(best.penalty))
         if best.fit is None:
@@ -164,14 +169,19 @@ class Search:
         self.tried.append(judgement)
         return WholeKernel(judgement, best.penalty, best.fit, clusters, basis)
 
-    def best_penalty(self, ridge: Ridge, validation: Validation, start: float) -> Trial:
+    def best_penalty(self, ridge: Ridge, start: float) -> Trial:
         """Step from a relative penalty for as long as the loss falls."""
-        trial = cache(lambda step: self._try(ridge, validation, start * _PENALTY_STEP**step))
+        trial = cache(lambda step: self.trial(ridge, start * _PENALTY_STEP**step))
         solvable = next((step for step in range(20) if trial(step).fit is not None), 0)
-        (step,) = _descend(lambda step: trial(step).loss, (solvable,), (range(-8, solvable + 9),))
+        steps = range(-8, solvable + 9)
+        (step,) = _descend(
+            lambda s: trial(s).loss if s in steps else math.inf, (solvable,), [(-1,)]
+        )
         return trial(step)
 
-    def _try(self, ridge: Ridge, validation: Validation, relative_penalty: float) -> Trial:
+    def trial(self, ridge: Ridge, relative_penalty: float) -> Trial:
+        """Judge a kernel of the sample, or of all rows, at one penalty."""
+        validation = ridge.validation
         # A layer that is the same for all rows has no variance, and any penalty will do.
         penalty = relative_penalty * (ridge.variance if ridge.variance > 1e-6 else 1)
         fit = ridge.estimate(penalty)
@@ -213,9 +223,15 @@ class _Grid:
         key = self.choice(point), point.penalty_step
         if key not in self._trials:
             penalty = _STARTS[point.kernel][1] * _PENALTY_STEP**point.penalty_step
-            K = self._layer.matrix(key[0], self._search.sample[0])
-            self._trials[key] = self._search.on_sample(K, penalty)
+            self._trials[key] = self._search.trial(self._ridge(key[0]), penalty)
         return self._trials[key]
+
+    def _ridge(self, choice: KernelChoice) -> Ridge:
+        layer, (rows, validation) = self._layer, self._search.sample
+        is_linear = not KERNELS[choice.kernel].has_width
+        if is_linear and layer.is_table and len(validation.clusters) > 8 * layer.rows.shape[1]:
+            return PrimalRidge(layer.linear_features(choice, rows), validation)
+        return ExactRidge(layer.matrix(choice, rows), validation)
 
     def loss(self, point: _Point) -> float:
         # Ranks bend what is straight, so they must win by more than chance.
@@ -234,26 +250,28 @@ class _Grid:
     def descend(self, start: _Point) -> _Point:
         widths = _WIDTH_STEPS if self._sigmas is None else range(len(self._sigmas))
         at = partial(_Point, start.kernel, start.scaling)
-        return at(
-            *_descend(lambda *steps: self.loss(at(*steps)), start[2:], (widths, _PENALTY_STEPS))
-        )
+
+        def loss(width: int, penalty: int) -> float:
+            on_grid = width in widths and penalty in _PENALTY_STEPS
+            return self.loss(at(width, penalty)) if on_grid else math.inf
+
+        steps = _descend(loss, start[2:], [_LESS_PENALTY, _NARROWER])
+        if steps[1] < 0 and loss(*steps) < (1 - _FLAT) * loss(steps[0], 0):
+            steps = _descend(loss, steps, [_SMOOTHER, _LESS_PENALTY])
+        return at(*steps)
 
 
-def _descend(
-    loss: Callable[..., float], start: tuple[int, ...], ranges: tuple[range, ...]
-) -> tuple[int, ...]:
-    """Walk a grid along one axis after another, from the last, for as long as steps pay."""
+def _descend(loss: Callable[..., float], start: _Steps, moves: Sequence[_Steps]) -> _Steps:
+    """Walk a grid by one move after another, or by its opposite, for as long as steps pay."""
     point, before = start, math.inf
     while loss(*point) < (1 - 2 * _FLAT) * before:
         before = loss(*point)
-        for axis in reversed(range(len(point))):
-            direction = -1
-            while direction:
-                step = (*point[:axis], point[axis] + direction, *point[axis + 1 :])
-                change = (
-                    loss(*step) / (loss(*point) + 1e-300) - 1 if step[axis] in ranges[axis] else 1
-                )
+        for move in moves:
+            sign = 1
+            while sign:
+                step = tuple(place + sign * way for place, way in zip(point, move, strict=True))
+                change = loss(*step) / (loss(*point) + 1e-300) - 1
                 point = step if change < 0 else point
-                if change > -_FLAT:  # Turn round once, and only from a clear rise.
-                    direction = int(direction == -1 and change > _FLAT / 2)
+                if not change <= -_FLAT:  # Turn round once, and only from a clear rise.
+                    sign = -int(sign == 1 and change > _FLAT / 2)
     return point

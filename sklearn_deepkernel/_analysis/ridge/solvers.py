@@ -17,7 +17,9 @@ from ..validation import Validation
 
 # Below this penalty, float32 factors would lose the third digit of a held-out score.
 _FLOAT32_PENALTY = 2e-3
-_LEAF_ROWS = 256
+_BLOCK_COLUMNS = 192
+# Below this many rows float64 costs little more than float32.
+_FEW_ROWS = 512
 
 
 class RidgeFit(NamedTuple):
@@ -28,11 +30,13 @@ class RidgeFit(NamedTuple):
     scores: Tensor
     """In the order of `Validation.tested`."""
     is_rough: bool = False
+    """Whether it serves only to choose by."""
 
 
 class Ridge(ABC):
     """Kernel ridge regression of one kernel on one task."""
 
+    validation: Validation
     variance: float
     """The mean of the centred kernel's diagonal, which is the scale of a penalty."""
 
@@ -53,14 +57,14 @@ class ExactRidge(Ridge):
     """
 
     def __init__(self, K: Tensor, validation: Validation) -> None:
-        self._K, self._validation = K, validation
+        self._K, self.validation = K, validation
         self._Y, self._weights = _targets_and_weights(validation, K.device)
         self.variance = float(K.diagonal().double().mean() - K.mean(dim=1).double().mean())
         self._noise = 4 * len(K) ** 0.5 * torch.finfo(K.dtype).eps
 
     def estimate(self, penalty: float) -> RidgeFit | None:
         """Fit well enough to choose by: a large float64 kernel in float32, if its pivots allow."""
-        if self._K.dtype == torch.float64 and len(self._K) > 2 * _LEAF_ROWS and penalty > 1e-5:
+        if self._K.dtype == torch.float64 and len(self._K) > _FEW_ROWS and penalty > 1e-5:
             with contextlib.suppress(torch.linalg.LinAlgError):
                 return self._fit(penalty, torch.float32, rough=True)
         return self.fit(penalty)
@@ -76,10 +80,8 @@ class ExactRidge(Ridge):
             return None
 
     def _fit(self, penalty: float, dtype: torch.dtype, *, rough: bool = False) -> RidgeFit:
-        validation, K, Y = self._validation, self._K, self._Y.to(dtype)
-        R, a, alpha, intercept = self._solve(slice(None), penalty, dtype)
-        if rough and R.diagonal().max() ** -2 < _FLOAT32_PENALTY / 2:
-            raise torch.linalg.LinAlgError("A pivot is too small for float32.")
+        validation, K, Y = self.validation, self._K, self._Y.to(dtype)
+        R, a, alpha, intercept = self._solve(slice(None), penalty, dtype, rough=rough)
 
         def leave_out(rows: Tensor) -> Tensor:
             if rows.shape[1] == 1:
@@ -98,35 +100,40 @@ class ExactRidge(Ridge):
         )
 
     def _solve(
-        self, rows: slice | Tensor, penalty: float, dtype: torch.dtype
+        self, rows: slice | Tensor, penalty: float, dtype: torch.dtype, *, rough: bool = False
     ) -> tuple[Tensor, ...]:
         """Return a root R of A = RRᵀ, then A1, α and the intercept."""
-        matrix, Y = self._K[rows][:, rows].to(dtype, copy=True), self._Y[rows].to(dtype)
+        K, Y = self._K[rows][:, rows], self._Y[rows].to(dtype)
+        matrix = memory.empty(K.shape, dtype, K.device).copy_(K)
         matrix.diagonal().add_(penalty / self._weights[rows])
-        R = _inverse_root_(matrix)
+        R = _inverse_root_(matrix, smallest_pivot=rough * _FLOAT32_PENALTY / 2)
         solved = inner(R, product(torch.cat([Y, Y.new_ones(len(Y), 1)], dim=1).T, R))
         a = solved[:, -1]
         intercept = solved[:, :-1].sum(dim=0) / a.sum()
         return R, a, solved[:, :-1] - a.outer(intercept), intercept
 
 
-def _inverse_root_(matrix: Tensor) -> Tensor:
-    """Overwrite a positive definite matrix with the upper triangular R whose RRᵀ is its inverse.
+def _inverse_root_(matrix: Tensor, smallest_pivot: float = 0.0) -> Tensor:
+    """Overwrite a positive definite A with the upper triangular R whose RRᵀ is its inverse.
 
-    Working by halves puts nearly all the arithmetic in products. That is 1.6 times as fast as
-    torch's `cholesky` and `cholesky_inverse` together, on 1,200 to 4,000 rows.
+    The column operations that turn A into its Cholesky factor L turn the identity into R = L⁻ᵀ.
+    The two share the matrix, and go by blocks, so that nearly all the arithmetic is products. That
+    is twice as fast as torch's `cholesky` and `cholesky_inverse` together.
     """
-    n = len(matrix)
-    if n <= _LEAF_ROWS:
-        identity = torch.eye(n, dtype=matrix.dtype, device=matrix.device)
-        factor = torch.linalg.cholesky(matrix, upper=True)
-        return matrix.copy_(torch.linalg.solve_triangular(factor, identity, upper=True))
-    head, tail = slice(n // 2), slice(n // 2, n)
-    R = _inverse_root_(matrix[head, head])
-    L = inner(matrix[tail, head], R.T)
-    S = _inverse_root_(matrix[tail, tail].sub_(inner(L, L)))
-    torch.neg(inner(inner(R, L), S.T), out=matrix[head, tail])
-    matrix[tail, head] = 0
+    blocks = list(memory.blocks(len(matrix.tril_()), _BLOCK_COLUMNS))
+    for i, block in enumerate(blocks):
+        factor = torch.linalg.cholesky(matrix[block, block])
+        if smallest_pivot and factor.diagonal().min() ** 2 < smallest_pivot:
+            raise torch.linalg.LinAlgError("A pivot is too small for this precision.")
+        identity = torch.eye(len(factor), dtype=matrix.dtype, device=matrix.device)
+        matrix[block, block] = identity
+        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+        panel = inner(matrix[:, block], inverse)
+        done, rest = slice(block.stop), slice(block.stop, None)
+        matrix[done, block], matrix[rest, block] = panel[done], 0
+        matrix[done, rest].sub_(inner(panel[done], panel[rest]))
+        for later in blocks[i + 1 :]:
+            matrix[later.start :, later].sub_(inner(panel[later.start :], panel[later]))
     return matrix
 
 
@@ -138,7 +145,7 @@ class NystromRidge(Ridge):
     """
 
     def __init__(self, basis: NystromBasis, validation: Validation) -> None:
-        self.basis, self._validation = basis, validation
+        self.basis, self.validation = basis, validation
         Y, weights = _targets_and_weights(validation, basis.values.device)
         self._Y, self._weights = Y.to(basis.vectors.dtype), weights.to(basis.vectors.dtype)
         self._loadings = self._moments(torch.arange(len(Y)), gram=False)[0]
@@ -169,7 +176,7 @@ class NystromRidge(Ridge):
         def refit(train: Tensor, test: Tensor) -> Tensor:
             return without((train.bincount(minlength=len(Y)) == 0).nonzero()[:, 0], test)
 
-        scores = _held_out_scores(self._validation, Y, leave_out, refit, len(beta))
+        scores = _held_out_scores(self.validation, Y, leave_out, refit, len(beta))
         coefficients, offset = basis.dual(beta[1:])
         intercept = beta[0] / len(Y) ** 0.5 + offset
         return RidgeFit(coefficients.to(Y.dtype).contiguous(), intercept.to(Y.dtype), scores)
@@ -192,6 +199,21 @@ class NystromRidge(Ridge):
             right = torch.cat([self._Y[part], U[:, : size * gram]], dim=1)
             sums += product(U.T, right.mul_(self._weights[part, None]))
         return sums[:, : self._Y.shape[1]], sums[:, self._Y.shape[1] :]
+
+
+class PrimalRidge(NystromRidge):
+    """Solves for a linear kernel through its few features, which are their own Nyström features."""
+
+    def __init__(self, features: Tensor, validation: Validation) -> None:
+        identity = torch.eye(features.shape[1], dtype=features.dtype, device=features.device)
+        weights = to_tensor(ridge_weights(validation), features.device)
+        basis = NystromBasis(lambda rows: features[rows].clone(), identity, weights, center=True)
+        super().__init__(basis, validation)
+
+    def estimate(self, penalty: float) -> RidgeFit | None:
+        """Fit only to choose by, since the coefficients are of no anchors."""
+        fit = self.fit(penalty)
+        return fit and fit._replace(is_rough=True)
 
 
 def _targets_and_weights(validation: Validation, device: torch.device) -> tuple[Tensor, Tensor]:
