@@ -1,7 +1,8 @@
 """What the estimators that take a network share: cloning, pickling, and their extractor."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypedDict, TypeVar
+from uuid import UUID
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -21,6 +22,28 @@ from ._models.unwrapping import ends_in_skorch_net, split_network, takes_raw_row
 from ._utils.devices import pack, supports, unpack
 
 _READING = ("pooling", "batch_size", "dtype", "device", "cache", "train_network", "random_state")
+
+
+E = TypeVar("E", bound=BaseEstimator)
+
+
+class _Search(TypedDict):
+    """What a clone knows, until it is fitted, of the search that it may be part of."""
+
+    token: UUID
+    network: Any
+    """The one that the search began with."""
+    is_candidate: bool
+    """Whether it is a clone of a clone."""
+
+
+def clone_with(estimator: E, **kept: Any) -> E:
+    """Clone all parameters but these, which take the values given."""
+    stand_in = object.__new__(type(estimator))
+    stand_in.__dict__.update(vars(estimator) | dict.fromkeys(kept))
+    twin = BaseEstimator.__sklearn_clone__(stand_in)
+    twin.__dict__.update(kept)
+    return twin
 
 
 class VersionedEstimator(BaseEstimator):
@@ -43,16 +66,16 @@ class NetworkEstimator(VersionedEstimator):
     network: Any
     train_network: bool = False
     _extractor: LayerExtractor
+    _search: _Search
 
     def __sklearn_clone__(self) -> Self:
-        stand_in = object.__new__(type(self))
-        stand_in.__dict__.update(vars(self), network=None)
-        twin = BaseEstimator.__sklearn_clone__(stand_in)
-        twin.network = clone_template(self.network) if _is_set(self.train_network) else self.network
+        network = clone_template(self.network) if _is_set(self.train_network) else self.network
+        twin = clone_with(self, network=network)
         # A search clones its estimator once, and then clones that clone for each fit.
-        twin._search = vars(self).get("_search") or new_token()
-        twin._is_candidate = "_search" in vars(self)
-        twin._searched_network = vars(self).get("_searched_network", self.network)
+        if (search := vars(self).get("_search")) is None:
+            twin._search = _Search(token=new_token(), network=self.network, is_candidate=False)
+        else:
+            twin._search = search | {"is_candidate": True}
         return twin
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -78,9 +101,9 @@ class NetworkEstimator(VersionedEstimator):
             state["network"] = portable(self.network)
         elif ends_in_skorch_net(self.network, fitted=True):
             state["network"] = clone_template(self.network)
-        if "_searched_network" in state:  # A worker can then tell that it is still that network.
-            same = state["_searched_network"] is self.network
-            state["_searched_network"] = state["network"] if same else None
+        if search := state.get("_search"):  # A worker can then tell that it is still that network.
+            same = search["network"] is self.network
+            state["_search"] = search | {"network": state["network"] if same else None}
         if "_extractor" in state:
             state["_extractor"] = self._extractor.to_state()
         if state.get("module_") is not None:
@@ -117,12 +140,14 @@ class NetworkEstimator(VersionedEstimator):
             tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    @property
+    def _is_candidate(self) -> bool:
+        return vars(self).get("_search", {}).get("is_candidate", False)
+
     def _new_extractor(self, layers: Any, **options: Any) -> LayerExtractor:
         """Start a fit. Until `_keep_extractor` ends it, the estimator is not fitted."""
         self.__dict__.pop("_extractor", None)
-        self.__dict__.pop("_is_candidate", None)
-        searched = self.__dict__.pop("_searched_network", None)
-        search = self.__dict__.pop("_search", None)
+        search = self.__dict__.pop("_search", {})
         verbose = vars(self).get("verbose", False)
         parameters = {name: value for name, value in vars(self).items() if name in _READING}
         return LayerExtractor(
@@ -130,8 +155,8 @@ class NetworkEstimator(VersionedEstimator):
             layers,
             **parameters | options,
             one_layer="layer" in vars(self),
-            search=search,
-            is_searched_network=searched is self.network,
+            search=search.get("token"),
+            is_searched_network=search.get("network") is self.network,
             verbose=False if search and verbose == "auto" else verbose,
         )
 

@@ -9,14 +9,13 @@ from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from ._analysis.significance import Observations
 from ._analysis.tasks import make_task
-from ._base import VersionedEstimator
+from ._base import VersionedEstimator, clone_with
 from ._comparing.costs import milliseconds_per_row, parameter_counts
 from ._comparing.differences import LayerScores, compare_layers, selection_bias
 from ._comparing.rows import SameSplits, fingerprints_as_given, task_of
@@ -276,10 +275,8 @@ class NetworkComparison(VersionedEstimator):
 
     def __sklearn_clone__(self) -> Self:
         """Keep the networks themselves, whose weights a clone of a skorch net would lose."""
-        stand_in = object.__new__(type(self))
-        stand_in.__dict__.update(vars(self), networks=None)
-        twin = BaseEstimator.__sklearn_clone__(stand_in)
-        twin.networks, twin._is_clone = copy.copy(self.networks), True
+        twin = clone_with(self, networks=copy.copy(self.networks))
+        twin._is_clone = True
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

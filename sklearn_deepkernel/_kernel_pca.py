@@ -8,11 +8,10 @@ import torch
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from ._base import NetworkEstimator
-from ._inputs.sources import count_rows
+from ._inputs.containers import count_rows
 from ._kernels.rows import as_rows
 from ._kpca.decomposition import Decomposition, KernelPCAParams
 from ._kpca.projection import project, projection_state, scaled
-from ._layers.extractor import check_one_layer
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_count, check_flag, check_fraction, check_positive
 from ._utils.modes import default_modes
@@ -29,9 +28,10 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
 
     Parameters
     ----------
-    network : nn.Module, skorch net, Pipeline ending in one, or None, default=None
-        It is never trained or changed, unless `train_network` makes it a template, and its
-        weights survive `clone`. With None, X is the representation already.
+    network : str, path, nn.Module, skorch net, Pipeline ending in one, or None, default=None
+        A str or path is a Hugging Face name or folder. With that or a SentenceTransformer, X may be
+        raw text, images or audio. The network is never trained or changed, unless `train_network`
+        makes it a template, and its weights survive `clone`. With None, X is the representation.
     layer : str or int, default="output"
         "input", "output", a name from `list_layers`, or the index of a direct child.
     n_components : int, default=10
@@ -59,7 +59,7 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
     pooling : {"auto", "flatten", "mean", "first", "last"} or callable, default="auto"
         How a sequence or a feature map becomes one row.
     batch_size : int or "auto", default="auto"
-        Rows in each forward pass. It does not change the result.
+        Rows in each forward pass. It changes the result only through rounding.
     dtype : float32, float64 or None, default=None
         None keeps float64 activations in float64, and uses float32 for all else.
     device : str, torch.device or None, default=None
@@ -162,9 +162,8 @@ class LayerKernelPCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkE
         return extractor.apply(components, self._validate(X, reset=False))
 
     def _fit(self, X: Any, y: Any, *, in_order: bool) -> torch.Tensor:
-        is_candidate = vars(self).get("_is_candidate", False)
+        is_candidate = self._is_candidate
         extractor = self._new_extractor(self.layer, keep_sparse=True)
-        check_one_layer(self.layer)
         check_count("n_components", self.n_components)
         if self.kernel != "linear":
             check_positive("sigma", self.sigma, also=["auto"])

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._inputs.sources import check_distinct_rows, count_rows, is_array_like, keeps_order
+from .._inputs.containers import count_rows, is_array_like
+from .._inputs.loaders import check_distinct_rows, keeps_order
 from .._layers.extractor import LayerExtractor, Reading
 from .._layers.tokens import is_token_targets
 from .._utils.targets import Targets, encode
@@ -78,7 +79,7 @@ class ValidationSetup:
         groups = None if groups is None else check_groups(groups, count_rows(X))
         split = None
         if extractor.train_network:
-            X, y = extractor.at_hand(X, y)
+            X, y = extractor.indexable(X, y)
             split = self._halves(X, y, groups)
         rows = None if split is None else split[1]
         if (y is not None or is_array_like(X) or split) and not is_token_targets(y):
@@ -169,5 +170,6 @@ class ValidationSetup:
         if isinstance(self.cv, Integral):
             return self.in_folds(validation, int(self.cv)), held_out
         if validation.observations.n_clusters < 2:
-            raise ValueError(f"Holding out needs at least 2 {held_out}; there is only 1.")
+            what = "distinct rows" if held_out == "copies" else held_out
+            raise ValueError(f"Holding out needs at least 2 {what}; there is only 1.")
         return validation, held_out

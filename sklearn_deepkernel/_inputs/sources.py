@@ -13,7 +13,6 @@ from torch.utils import data
 from .._utils.randomness import Draws, OwnRandomness
 from .chunks import Chunked, LazyRows
 from .containers import count_rows, holds_items, is_tuple_of_inputs
-from .containers import is_array_like as is_array_like
 from .conversion import (
     NAME_THE_PARTS,
     as_array,
@@ -26,9 +25,12 @@ from .conversion import (
     table_of,
     to_labels,
 )
-from .loaders import check_distinct_rows as check_distinct_rows
-from .loaders import check_fixed_order, generators_of, has_placeholder_labels, with_own_generator
-from .loaders import keeps_order as keeps_order
+from .loaders import (
+    check_fixed_order,
+    generators_of,
+    has_placeholder_labels,
+    with_own_generator,
+)
 from .objects import collates_objects, feed_objects, positions_of
 from .raw import RowError
 from .signatures import Signature, by_parameter, is_named_mask

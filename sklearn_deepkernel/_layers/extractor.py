@@ -181,8 +181,6 @@ class LayerExtractor:
         """Return X so that its rows can be taken by position, as a template needs, with its y."""
         return indexable(self.network, X, y)
 
-    at_hand = indexable
-
     def to_state(self) -> dict[str, Any]:
         """Return what reading new rows needs, as plain data. The estimator stores the module."""
         return {name: value for name, value in vars(self).items() if name not in _UNSTORED}

@@ -67,7 +67,7 @@ def test_a_fitted_estimator_does_not_pass_the_token_on(travel, rows):
     network = nn.Sequential(nn.Hardtanh(-50, 50))
     rows[20] = 40
     fitted = searched(network)
-    token = pickle.dumps(fitted._search.int, 2)[2:-1]
+    token = pickle.dumps(fitted._search["token"].int, 2)[2:-1]
     assert token in pickle.dumps(fitted)
     assert fitted.fit_transform(rows).max() == 40
     assert token not in pickle.dumps(fitted)
