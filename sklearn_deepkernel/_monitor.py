@@ -12,6 +12,7 @@ from skorch.callbacks import Callback, EarlyStopping
 from skorch.dataset import unpack_data
 from skorch.utils import multi_indexing
 
+from ._analysis.scoring import measure
 from ._base import VersionedEstimator
 from ._layers.extractor import LayerExtractor
 from ._models.nets import fed_batches
@@ -239,14 +240,14 @@ class LayerMonitor(VersionedEstimator, Callback):
             analysis.set_params(class_weight="balanced")
         try:
             with _own_randomness(analysis.cv):
-                data, setup = analysis._read_stages(fed_batches(net, batches))
+                reading, setup = analysis._read_stages(fed_batches(net, batches))
         except ValueError as error:
             error.add_note(
                 "LayerMonitor analyses at most max_rows rows of the validation split. If those "
                 "lack a class, raise max_rows or use ValidSplit(stratified=True)."
             )
             raise
-        found = analysis._measure(data, setup, errors_only=set(self.record) <= {"error"})
+        found = measure(reading, setup, errors_only=set(self.record) <= {"error"})
         values = [found["errors_"].min(), *(v for w in self.record for v in found[_ATTRIBUTES[w]])]
         # The history is saved as JSON, which takes no NumPy numbers.
         return {key: value.item() for key, value in zip(self._keys(), values, strict=True)}

@@ -1,24 +1,27 @@
 """The layer-wise kernel analysis of Montavon, Braun and Müller (2011)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from joblib import effective_n_jobs
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils import Tags
-from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 
 from ._analysis import scoring
-from ._analysis.curves import log_grid
 from ._analysis.folds import fingerprints_of
-from ._analysis.layers import AnalysisSetup, LayerAnalysis, analyse_layer, dims_to_try, judge_layer
-from ._analysis.results import compare_whole_kernels, fitted_attributes, simplest_choice
+from ._analysis.layers import (
+    AnalysisSetup,
+    LayerAnalysis,
+    analyse_layer,
+    dims_to_try,
+    for_each_layer,
+)
+from ._analysis.results import Curves, fitted_attributes
 from ._analysis.ridge.layer_kernels import LayerKernels, Term, model_outputs, model_state
 from ._analysis.ridge.search import WholeKernelParams
 from ._analysis.setup import LabelledLayers, ValidationSetup
@@ -26,19 +29,15 @@ from ._analysis.tasks import Classification
 from ._analysis.validation import Validation
 from ._base import NetworkEstimator
 from ._display.summary import SummaryTable, summarise
-from ._kernels.rows import as_array, as_rows
 from ._kpca.decomposition import Decomposition, KernelPCAParams
 from ._kpca.projection import project, projection_state
-from ._layers.extractor import LayerExtractor
+from ._layers.extractor import LayerExtractor, Reading
 from ._models.unwrapping import ends_in_skorch_net
 from ._utils.arrays import to_numpy
 from ._utils.checks import check_choice, check_each, check_flag, check_fraction, check_positive
 from ._utils.modes import default_modes
-from ._utils.progress import progress
 from ._utils.randomness import seed_of
 from ._utils.targets import TASKS, check_classes_seen, check_targets
-
-T = TypeVar("T")
 
 
 class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin, NetworkEstimator):
@@ -54,9 +53,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
 
     Parameters
     ----------
-    network : nn.Module, skorch net, Pipeline ending in one, or None, default=None
-        It is never trained or changed, unless `train_network` makes it a template, and its
-        weights survive `clone`. With None, X is the representation already.
+    network : str, path, nn.Module, skorch net, Pipeline ending in one, or None, default=None
+        As in :class:`LayerKernelPCA`. With None, X is the representation already.
     layers : "auto", str, int or a sequence of those, default="auto"
         Names from `list_layers`, globs, or indices of direct children. "auto" is the input and
         the network's natural stages.
@@ -103,7 +101,7 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     n_jobs : int or None, default=None
         Workers that layers are spread over. One worker already uses all cores.
     random_state : int, RandomState or None, default=0
-        Seeds the folds and Nyström's landmarks.
+        Seeds the folds, a template and Nyström's landmarks. None is a fixed seed.
     verbose : bool or "auto", default="auto"
         "auto" shows progress of long work on a terminal or in a notebook, outside searches.
 
@@ -260,12 +258,13 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Analyse each layer.
 
-        y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
-        entry of `groups`, such as one patient's, stay on one side of every split.
+        y may be left out when a Dataset or DataLoader carries the labels. It may also have a
+        target for each token: as lists, or as a matrix with -100 where there is none. Rows with the
+        same entry of `groups`, such as one patient's, stay on one side of every split.
         """
         extractor = self._new_extractor(self.layers, keep_sparse=True, token_targets=True)
         data, setup = self._read(extractor, X, y, groups)
-        analyses = self._for_each_layer(analyse_layer, data, setup, extractor.verbose)
+        analyses = for_each_layer(analyse_layer, data.reading, setup)
         self.__dict__.update(fitted_attributes(analyses, setup))
         self.best_layer_ = self.layers_[self.best_index_]
         self.held_out_, self.analysed_rows_ = data.held_out, data.rows
@@ -322,7 +321,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
             )
         analysis = clone(self).set_params(cache=False, verbose=self.verbose is True)
         if isinstance(estimator, torch.nn.Module) or ends_in_skorch_net(estimator, fitted=True):
-            return -analysis.set_params(network=estimator)._figure(X, y, groups)
+            reading, setup = analysis.set_params(network=estimator)._read_stages(X, y, groups)
+            return -scoring.figure(self.metric, reading, setup, kind=None)
         features, transformer = scoring.transformed(estimator, X)
         if transformer is None:
             raise TypeError(
@@ -330,7 +330,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
                 f"those; got {type(estimator).__name__}, which has no representation to analyse."
             )
         kind = getattr(transformer, "_kernel_features", None)
-        return -analysis._figure(features, y, groups, fingerprints_of(X), kind)
+        reading, setup = analysis._read_stages(features, y, groups, fingerprints_of(X))
+        return -scoring.figure(self.metric, reading, setup, kind)
 
     def _read(
         self, extractor: LayerExtractor, X: Any, y: Any, groups: Any, fingerprints: Any = None
@@ -345,7 +346,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         X = self._validate(X, reset=True)
         data = folds.read(extractor, X, y, groups, require_memory, fingerprints)
         setup = self._setup(data.validation, folds)
-        return data, setup._replace(has_copies=data.held_out == "copies")
+        has_copies = data.held_out == "copies"
+        return data, setup._replace(has_copies=has_copies, verbose=extractor.verbose)
 
     def _check_parameters(self) -> None:
         if isinstance(self.sigma, str):
@@ -391,24 +393,15 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
             kpca,
             whole,
             is_automatic=isinstance(self.n_components, str),
+            n_jobs=self.n_jobs,
         )
-
-    def _for_each_layer(
-        self, function: Callable[..., T], data: LabelledLayers, setup: AnalysisSetup, verbose: Any
-    ) -> dict[str, T]:
-        layers, device = data.reading.activations, data.reading.device
-        matrices = progress(layers.values(), len(layers), "Analysing layers", verbose)
-        if effective_n_jobs(self.n_jobs) > 1:  # joblib memory-maps large arrays, but no tensors.
-            matrices = (as_array(as_rows(rows)) for rows in matrices)
-        results = Parallel(self.n_jobs)(delayed(function)(rows, device, setup) for rows in matrices)
-        return dict(zip(layers, results, strict=True))
 
     def _keep_best_model(
         self, analyses: list[LayerAnalysis], data: LabelledLayers, setup: AnalysisSetup
     ) -> None:
         best, task = analyses[self.best_index_], setup.validation.task
         rivals = [best] if best.whole else analyses
-        _, j = simplest_choice([layer.curve for layer in rivals], setup.curve_validation)
+        _, j = Curves([layer.curve for layer in rivals], setup.curve_validation).simplest_choice()
         point, self.best_n_components_ = best.curve[j], setup.dims[j]
         self.best_sigma_, spectrum = best.sigmas[point.basis], best.spectra[point.basis]
 
@@ -439,45 +432,14 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
 
     def _read_stages(
         self, X: Any, y: Any = None, groups: Any = None, fingerprints: Any = None
-    ) -> tuple[LabelledLayers, AnalysisSetup]:
+    ) -> tuple[Reading, AnalysisSetup]:
         """Read for a scorer or a monitor. The input never improves, so "auto" leaves it out."""
         extractor = self._new_extractor(self.layers, keep_sparse=True, token_targets=True)
         data, setup = self._read(extractor, X, y, groups, fingerprints)
         layers = data.reading.activations
         if self.network is not None and np.array_equal(self.layers, "auto") and len(layers) > 1:
             layers.pop("input", None)
-        return data, setup
-
-    def _measure(
-        self, data: LabelledLayers, setup: AnalysisSetup, *, errors_only: bool
-    ) -> dict[str, Any]:
-        """Return the attributes of a fit, with no model. The errors alone need no curves."""
-        if errors_only and setup.whole is not None:
-            judgements = self._for_each_layer(judge_layer, data, setup, self.verbose)
-            return compare_whole_kernels(list(judgements.values()), setup.validation)
-        return fitted_attributes(
-            self._for_each_layer(analyse_layer, data, setup, self.verbose), setup
-        )
-
-    def _figure(
-        self, X: Any, y: Any, groups: Any, fingerprints: Any = None, kind: str | None = None
-    ) -> float:
-        """Return a scorer's metric. `kind` says that X holds a kernel's features."""
-        data, setup = self._read_stages(X, y, groups, fingerprints)
-        paper = setup._replace(whole=None, is_automatic=False)
-        if kind is not None:
-            (features,) = data.reading.activations.values()
-            if kind == "ordered" and setup.is_automatic:  # All that it gave, to see its d.
-                top = min(features.shape[1], features.shape[0] // 2)
-                paper = paper._replace(dims=log_grid(top), n_components=top)
-            found = scoring.measure_features(
-                features, data.reading.device, paper, kind == "ordered"
-            )
-        elif self.metric == "area":
-            found = self._measure(data, paper, errors_only=False)
-        else:
-            found = self._measure(data, setup, errors_only=self.metric == "error")
-        return scoring.figure(self.metric, found)
+        return data.reading, setup
 
     @property
     def _n_features_out(self) -> int:

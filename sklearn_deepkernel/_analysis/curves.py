@@ -39,6 +39,7 @@ class CurvePoint(NamedTuple):
     intercept: np.ndarray
 
 
+@torch.inference_mode()  # The fits are many small operations, which this makes cheaper.
 def error_curve(
     bases: Sequence[Tensor], dims: Sequence[int], model: LinearModel, validation: Validation
 ) -> list[CurvePoint]:

@@ -1,27 +1,35 @@
 """Montavon's Algorithm 1 for one layer, and the end point that its curve gets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from joblib import effective_n_jobs
+from sklearn.utils.parallel import Parallel, delayed
 from torch import Tensor
 
+from .._kernels.rows import as_array, as_rows
 from .._kpca.decomposition import Decomposition, KernelPCAParams
 from .._kpca.feature_bases import orthonormalize
 from .._kpca.spectrum import KernelStatistics, Spectrum
+from .._layers.extractor import Reading
 from .._utils import memory
 from .._utils.arrays import to_tensor
 from .._utils.checks import check_count, check_each
 from .._utils.modes import default_modes
+from .._utils.progress import progress
 from .curves import CurvePoint, error_curve, log_grid
-from .relevance import DimensionSearch, Relevance
+from .relevance import DimensionSearch, GroupDimensionSearch, Relevance
 from .ridge.layer_kernels import KernelChoice, LayerKernels, Term, nystrom_basis
 from .ridge.search import Search, WholeKernel, WholeKernelParams, landmark_count
 from .tasks import Classification
 from .validation import Judgement, Validation
+
+T = TypeVar("T")
 
 
 class AnalysisSetup(NamedTuple):
@@ -42,6 +50,8 @@ class AnalysisSetup(NamedTuple):
     """None for the paper's analysis alone."""
     is_automatic: bool
     """Whether the relevant dimension is the whole kernel's, and one width serves a softmax."""
+    n_jobs: int | None = None
+    verbose: bool | str = False
     has_copies: bool = False
     """Whether the clusters are copies of rows, which are no further evidence."""
 
@@ -56,6 +66,15 @@ class AnalysisSetup(NamedTuple):
         )
         if self.whole is not None:
             self.whole.require_memory(self.validation)
+
+    def dimension_search(self, device: torch.device) -> DimensionSearch:
+        """Return a search for the relevant dimension that counts each observation once."""
+        task, clusters = self.validation.task, self.validation.clusters
+        options = {"centred": bool(self.kpca.center), "balanced": self.is_automatic}
+        if not self.has_copies and self.validation.targets_belong_to_clusters:
+            return GroupDimensionSearch(task, to_tensor(clusters, device), self.method, **options)
+        copies = np.bincount(clusters)[clusters] if self.has_copies else np.ones_like(clusters)
+        return DimensionSearch(task, to_tensor(copies, device), self.method, **options)
 
 
 def dims_to_try(n_components: Any, validation: Validation) -> list[int]:
@@ -97,9 +116,12 @@ def analyse_layer(rows: Any, device: torch.device, setup: AnalysisSetup) -> Laye
     sigmas = sorted(set(decomposition.sigmas(setup.sigma, setup.quantiles)))
     spectra = decomposition.spectra(sigmas, k, _centred_labels(setup, device))
     statistics = spectra[len(sigmas) // 2].statistics or KernelStatistics()
-    curve, relevance = fit_bases([spectrum.vectors[:, :k] for spectrum in spectra], setup)
+    bases = Bases([spectrum.vectors[:, :k] for spectrum in spectra], setup)
     if setup.is_automatic and choice is not None and whole is not None:
-        relevance = _whole_relevance(decomposition, Term(layer, choice), whole, setup)
+        relevance = _whole_relevance(Term(layer, choice), whole, params, setup)
+    else:
+        relevance = bases.relevance()
+    curve = bases.curve()
     spectra = [spectrum._replace(vectors=spectrum.values.new_empty(0)) for spectrum in spectra]
     if whole is not None:  # Only the best layer's model is kept, and it needs neither.
         whole = whole._replace(basis=None, fit=whole.fit._replace(scores=torch.empty(0)))
@@ -114,6 +136,20 @@ def judge_layer(rows: Any, device: torch.device, setup: AnalysisSetup) -> Judgem
     return fit_whole_kernel(LayerKernels(rows, device), setup.validation, setup.whole)[1].judgement
 
 
+def for_each_layer(
+    function: Callable[[Any, torch.device, AnalysisSetup], T],
+    reading: Reading,
+    setup: AnalysisSetup,
+) -> dict[str, T]:
+    """Apply `analyse_layer` or `judge_layer` to every layer."""
+    layers = reading.activations
+    matrices = progress(layers.values(), len(layers), "Analysing layers", setup.verbose)
+    if effective_n_jobs(setup.n_jobs) > 1:  # joblib memory-maps large arrays, but no tensors.
+        matrices = (as_array(as_rows(rows)) for rows in matrices)
+    jobs = (delayed(function)(rows, reading.device, setup) for rows in matrices)
+    return dict(zip(layers, Parallel(setup.n_jobs)(jobs), strict=True))
+
+
 def fit_whole_kernel(
     layer: LayerKernels, validation: Validation, params: WholeKernelParams
 ) -> tuple[KernelChoice, WholeKernel]:
@@ -125,21 +161,36 @@ def fit_whole_kernel(
     return choice, whole
 
 
-def fit_bases(bases: Sequence[Tensor], setup: AnalysisSetup) -> tuple[list[CurvePoint], Relevance]:
-    """Return the error curve and the relevant dimension, each at its best among the bases."""
-    task = setup.validation.task
-    search, orthonormal = _dimension_search(setup, bases[0].device), list(map(_orthonormal, bases))
-    best = int(np.argmin([search.criterion(U) for U in orthonormal]))
-    U = orthonormal[best]
-    relevance = search.relevance(U, is_whole=U.shape[1] < bases[best].shape[1])
-    # The criterion is one of least squares, and costs nothing beside a softmax at each width.
-    chosen = (
-        [best] if setup.is_automatic and isinstance(task, Classification) else range(len(bases))
-    )
-    leading = [bases[index][:, : setup.dims[-1]] for index in chosen]
-    model = task.linear_model(bool(setup.kpca.center), setup.C)
-    curve = error_curve(leading, setup.dims, model, setup.curve_validation)
-    return [point._replace(basis=chosen[point.basis]) for point in curve], relevance
+class Bases:
+    """A layer's leading components, as unit columns, under each width."""
+
+    def __init__(self, bases: Sequence[Tensor], setup: AnalysisSetup) -> None:
+        self._bases, self._setup = bases, setup
+        self._search = setup.dimension_search(bases[0].device)
+
+    @cached_property
+    def _best(self) -> int:
+        """The width that the relevant dimension's criterion prefers."""
+        return int(np.argmin([self._search.criterion(_orthonormal(U)) for U in self._bases]))
+
+    def relevance(self) -> Relevance:
+        return _relevance(self._search, self._bases[self._best])
+
+    def curve(self) -> list[CurvePoint]:
+        """Return e(d), with the best width at each d."""
+        setup, task, chosen = self._setup, self._setup.validation.task, range(len(self._bases))
+        if setup.is_automatic and isinstance(task, Classification):
+            # The criterion is one of least squares, and costs nothing beside a softmax.
+            chosen = range(self._best, self._best + 1)
+        leading = [self._bases[index][:, : setup.dims[-1]] for index in chosen]
+        model = task.linear_model(bool(setup.kpca.center), setup.C)
+        curve = error_curve(leading, setup.dims, model, setup.curve_validation)
+        return [point._replace(basis=chosen[point.basis]) for point in curve]
+
+
+def _relevance(search: DimensionSearch, basis: Tensor) -> Relevance:
+    U = _orthonormal(basis)
+    return search.relevance(U, is_whole=U.shape[1] < basis.shape[1])
 
 
 def _orthonormal(basis: Tensor) -> Tensor:
@@ -147,26 +198,16 @@ def _orthonormal(basis: Tensor) -> Tensor:
     return orthonormalize(basis[:, : int(basis.any(dim=0).sum())], basis.dtype)
 
 
-def _dimension_search(setup: AnalysisSetup, device: torch.device) -> DimensionSearch:
-    task, clusters = setup.validation.task, setup.validation.clusters
-    copies = np.bincount(clusters)[clusters] if setup.has_copies else np.ones_like(clusters)
-    options = {"centred": bool(setup.kpca.center), "balanced": setup.is_automatic}
-    return DimensionSearch(task, to_tensor(copies, device), setup.method, **options)
-
-
 def _whole_relevance(
-    decomposition: Decomposition, term: Term, whole: WholeKernel, setup: AnalysisSetup
+    term: Term, whole: WholeKernel, params: KernelPCAParams, setup: AnalysisSetup
 ) -> Relevance:
     """Seek the dimension of the tuned kernel up to half the rows, or the landmarks' rank."""
-    n, params, basis = len(term.rows), decomposition.params, whole.basis
-    search = _dimension_search(setup, term.layer.device)
+    n, device, basis = len(term.rows), term.layer.device, whole.basis
+    search = setup.dimension_search(device)
     if basis is None:
-        exact = Decomposition(
-            term.rows, term.layer.device, replace(params, solver="exact", cache=False)
-        )
         k = max(n // 2, 1)
-        U = _orthonormal(exact.spectra([term.choice.sigma], k)[0].vectors[:, :k])
-        return search.relevance(U, is_whole=U.shape[1] < k)
+        exact = Decomposition(term.rows, device, replace(params, solver="exact", cache=False))
+        return _relevance(search, exact.spectra([term.choice.sigma], k)[0].vectors[:, :k])
     if not params.center or np.ptp(setup.validation.task.weights) > 0:
         basis, _ = nystrom_basis([term], landmark_count(n), np.ones(n), params.seed, params.center)
     return search.relevance(basis.vectors, is_whole=basis.vectors.shape[1] < basis.n_landmarks - 1)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels.rows import as_dense, group_means
+from .._kpca.feature_bases import orthonormalize
 from .._utils import memory
 from .._utils.arrays import to_numpy
 from .._utils.products import inner
@@ -85,6 +87,32 @@ class DimensionSearch:
             return z, likelihoods, likelihoods
         errors = leave_one_out_error(U[:, : len(head)], head, Y, self._centred, self._copies)
         return z, likelihoods, errors
+
+
+class GroupDimensionSearch(DimensionSearch):
+    """The same where each group has one target, and so is one observation: the mean of its rows.
+
+    Row by row, a component that only tells one group from another would explain that group's noise.
+    """
+
+    def __init__(
+        self, task: Task, groups: Tensor, method: str, *, centred: bool, balanced: bool
+    ) -> None:
+        _, first = np.unique(to_numpy(groups), return_index=True)
+        once = groups.new_ones(len(first))
+        super().__init__(task.take(first), once, method, centred=centred, balanced=balanced)
+        self._groups = groups
+
+    def criterion(self, U: Tensor) -> float:
+        return super().criterion(self._of_groups(U))
+
+    def relevance(self, U: Tensor, *, is_whole: bool) -> Relevance:
+        found = super().relevance(self._of_groups(U), is_whole=is_whole)
+        return found._replace(denoised=found.denoised[to_numpy(self._groups)])
+
+    def _of_groups(self, U: Tensor) -> Tensor:
+        means = as_dense(group_means(U[:, : self._n // 2], self._groups.to(U.device)))
+        return orthonormalize(means - means.mean(dim=0) * self._centred, means.dtype)
 
 
 def two_component_model(energies: Tensor, total: Tensor, n: int) -> Tensor:

@@ -33,83 +33,72 @@ def compare_whole_kernels(
     judgements: Sequence[Judgement], validation: Validation
 ) -> dict[str, Any]:
     """Return the attributes that compare layers by their held-out losses."""
-    observations, losses = validation.observations, np.stack([one.losses for one in judgements])
-    errors = np.stack([one.errors for one in judgements])
+    losses = np.stack([one.losses for one in judgements])
+    beats = validation.observations.beats(losses, validation.baseline.losses, len(losses))
+    compared = _compare(np.stack([one.errors for one in judgements]), losses, validation)
+    return compared | {"whole_kernel_": True, "beats_baseline_": beats}
+
+
+def _compare(errors: np.ndarray, losses: np.ndarray, validation: Validation) -> dict[str, Any]:
     means, standard_errors = validation.error_and_standard_error(errors)
+    best = int(validation.observations.mean(losses).argmin())
     return {
         "errors_": means,
         "errors_se_": standard_errors,
         "losses_": losses,
         "row_errors_": errors,
-        "whole_kernel_": True,
-        "best_index_": int(observations.mean(losses).argmin()),
-        "beats_baseline_": observations.beats(losses, validation.baseline.losses, len(losses)),
-        "tied_with_best_": observations.tied_with(losses, int(observations.mean(losses).argmin())),
-    }
-
-
-def compare_curves(
-    curves: Sequence[Sequence[CurvePoint]], validation: Validation, n_widths: int
-) -> dict[str, Any]:
-    """Return the same attributes from each curve's lowest point, as the paper compares layers."""
-    observations, baseline = validation.observations, validation.baseline.errors
-    errors, losses = _stacked(curves)
-    n_tries = errors.shape[0] * errors.shape[1] * n_widths
-    best, _ = simplest_choice(curves, validation)
-    each = np.arange(len(curves))
-    lowest = errors[each, observations.mean(errors).argmin(axis=1)]
-    if isinstance(validation.task, Classification):
-        # A curve starts at d = 0. Held out, noise is worse: the others lack a row's own class.
-        lowest[observations.mean(lowest) > observations.mean(baseline)] = baseline
-        losses = lowest
-    else:
-        losses = losses[each, observations.mean(losses).argmin(axis=1)]
-    means, standard_errors = validation.error_and_standard_error(lowest)
-    tied = observations.tied_with(losses, int(observations.mean(losses).argmin()))
-    return {
-        "errors_": means,
-        "errors_se_": standard_errors,
-        "losses_": losses,
-        "row_errors_": lowest,
-        "whole_kernel_": False,
         "best_index_": best,
-        "beats_baseline_": _beats_baseline(curves, validation, n_tries).any(axis=1),
-        "tied_with_best_": tied | (each == best),
+        "tied_with_best_": validation.observations.tied_with(losses, best),
     }
 
 
-def simplest_choice(
-    curves: Sequence[Sequence[CurvePoint]], validation: Validation
-) -> tuple[int, int]:
-    """Return the layer and d, as indices: the smallest d within one standard error of the best."""
-    observations, task = validation.observations, validation.task
-    errors, losses = _stacked(curves)
-    values = errors if isinstance(task, Classification) else losses
-    means = observations.mean(values)
-    lowest = values[np.unravel_index(means.argmin(), means.shape)]
-    # An outlier's loss is huge under every choice, and only pairing takes it out of the noise.
-    paired = isinstance(task, Regression) and task.has_outliers
-    limit = means.min() + observations.standard_error(values - lowest if paired else lowest)
-    if isinstance(task, Classification) and limit >= observations.mean(validation.baseline.errors):
-        # The error cannot tell layers apart, as with a rare class, where the log loss still can.
-        means = observations.mean(losses)
-        limit = means.min()
-    j, _, i = min((j, means[i, j], i) for i, j in np.argwhere(means <= limit).tolist())
-    return i, j
+class Curves:
+    """Some layers' held-out errors and losses, with shape (layers, dims, rows)."""
 
+    def __init__(self, curves: Sequence[Sequence[CurvePoint]], validation: Validation) -> None:
+        self.errors = np.array([[point.errors for point in curve] for curve in curves], float)
+        self.losses = np.array([[point.losses for point in curve] for curve in curves], float)
+        self._validation, self._has_classes = validation, validation.strata is not None
+        # The paper compares layers by the error, which for real targets has a sounder stand-in.
+        self._values = self.errors if self._has_classes else self.losses
 
-def _stacked(curves: Sequence[Sequence[CurvePoint]]) -> tuple[np.ndarray, np.ndarray]:
-    errors = np.array([[point.errors for point in curve] for curve in curves], dtype=float)
-    return errors, np.array([[point.losses for point in curve] for curve in curves], dtype=float)
+    def compare(self, n_widths: int) -> dict[str, Any]:
+        """Return the attributes that compare layers by each curve's lowest point."""
+        validation, each = self._validation, np.arange(len(self.errors))
+        observations, baseline = validation.observations, validation.baseline
+        errors, values = (
+            stack[each, observations.mean(stack).argmin(axis=1)]
+            for stack in (self.errors, self._values)
+        )
+        if self._has_classes:
+            # A curve starts at d = 0. Held out, noise is worse: the others lack a row's own class.
+            worse = observations.mean(errors) > observations.mean(baseline.errors)
+            errors[worse] = values[worse] = baseline.errors
+        constant = baseline.errors if self._has_classes else baseline.losses
+        beats = observations.beats(self._values, constant, self.errors[..., 0].size * n_widths)
+        compared, (best, _) = _compare(errors, values, validation), self.simplest_choice()
+        compared["tied_with_best_"][best] = True
+        return compared | {
+            "whole_kernel_": False,
+            "best_index_": best,
+            "beats_baseline_": beats.any(axis=1),
+        }
 
-
-def _beats_baseline(
-    curves: Sequence[Sequence[CurvePoint]], validation: Validation, n_tries: int
-) -> np.ndarray:
-    errors, losses = _stacked(curves)
-    if isinstance(validation.task, Classification):
-        return validation.observations.beats(errors, validation.baseline.errors, n_tries)
-    return validation.observations.beats(losses, validation.baseline.losses, n_tries)
+    def simplest_choice(self) -> tuple[int, int]:
+        """Return the indices of the layer and the least d within a standard error of the best."""
+        validation, values = self._validation, self._values
+        observations, task = validation.observations, validation.task
+        means = observations.mean(values)
+        lowest = values[np.unravel_index(means.argmin(), means.shape)]
+        # An outlier's loss is huge under every choice, and only pairing takes it out of the noise.
+        paired = isinstance(task, Regression) and task.has_outliers
+        limit = means.min() + observations.standard_error(values - lowest if paired else lowest)
+        if self._has_classes and limit >= baseline_error(validation):
+            # The error cannot tell layers apart, as with a rare class, where the log loss can.
+            means = observations.mean(self.losses)
+            limit = means.min()
+        j, _, i = min((j, means[i, j], i) for i, j in np.argwhere(means <= limit).tolist())
+        return i, j
 
 
 def baseline_error(validation: Validation) -> float:
@@ -123,11 +112,12 @@ def fitted_attributes(
     """Return each attribute under its name. `KernelRelevantDimension` documents them."""
     layers, task, in_folds = list(analyses.values()), setup.validation.task, setup.curve_validation
     curves, wholes = [layer.curve for layer in layers], [a.whole for a in layers if a.whole]
+    held_out = Curves(curves, in_folds)
     if wholes:
         fitted = compare_whole_kernels([whole.judgement for whole in wholes], setup.validation)
     else:
-        fitted = compare_curves(curves, in_folds, len(layers[0].sigmas))
-    cv_errors, cv_errors_se = in_folds.error_and_standard_error(_stacked(curves)[0])
+        fitted = held_out.compare(len(layers[0].sigmas))
+    cv_errors, cv_errors_se = in_folds.error_and_standard_error(held_out.errors)
     classes = task.classes if isinstance(task, Classification) else None
     solvers = {spectrum.solver for layer in layers for spectrum in layer.spectra}
     approximated = "nystrom" in solvers or any(whole.clusters is not None for whole in wholes)

@@ -1,16 +1,16 @@
-"""What a scorer analyses of an estimator, and the figure that it gives for explicit features."""
+"""What a scorer or a monitor measures: an analysis that keeps no model."""
 
 from typing import Any
 
-import numpy as np
-import torch
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from .._kernels.rows import as_dense, as_rows
 from .._kpca.feature_bases import ordered_basis, principal_basis
-from .layers import AnalysisSetup, fit_bases
-from .results import compare_curves
+from .._layers.extractor import Reading
+from .curves import log_grid
+from .layers import AnalysisSetup, Bases, analyse_layer, for_each_layer, judge_layer
+from .results import Curves, compare_whole_kernels, fitted_attributes
 
 METRICS = ("error", "area", "dimension")
 
@@ -28,22 +28,42 @@ def transformed(estimator: Any, X: Any) -> tuple[Any, Any]:
     return X, last
 
 
-def measure_features(
-    features: Any, device: torch.device, setup: AnalysisSetup, ordered: bool
-) -> dict[str, Any]:
+def measure(reading: Reading, setup: AnalysisSetup, *, errors_only: bool) -> dict[str, Any]:
+    """Return the attributes of a fit. The errors alone need no curves."""
+    if errors_only and setup.whole is not None:
+        judgements = for_each_layer(judge_layer, reading, setup)
+        return compare_whole_kernels(list(judgements.values()), setup.validation)
+    return fitted_attributes(for_each_layer(analyse_layer, reading, setup), setup)
+
+
+def _measure_features(reading: Reading, setup: AnalysisSetup, *, ordered: bool) -> dict[str, Any]:
     """Analyse features that stand for a kernel: in their order, or by principal components."""
+    (features,) = reading.activations.values()
+    if ordered and setup.is_automatic:  # All that the transformer gave, to see its d.
+        top = min(features.shape[1], features.shape[0] // 2)
+        setup = setup._replace(dims=log_grid(top), n_components=top)
     basis_of, validation = ordered_basis if ordered else principal_basis, setup.curve_validation
-    rows = as_dense(as_rows(features)).to(device)
+    rows = as_dense(as_rows(features)).to(reading.device)
     basis = basis_of(rows, setup.n_components, center=bool(setup.kpca.center))
-    curve, relevance = fit_bases([basis], setup)
-    return compare_curves([curve], validation, 1) | {
-        "cv_errors_": validation.observations.mean(np.array([[point.errors for point in curve]])),
-        "relevant_dimensions_": [relevance.dimension],
+    bases = Bases([basis], setup._replace(is_automatic=False))
+    curves = Curves([bases.curve()], validation)
+    return curves.compare(n_widths=1) | {
+        "cv_errors_": validation.observations.mean(curves.errors),
+        "relevant_dimensions_": [bases.relevance().dimension],
     }
 
 
-def figure(metric: str, found: dict[str, Any]) -> float:
-    """Reduce an analysis's attributes to one figure, where lower is better."""
+def figure(metric: str, reading: Reading, setup: AnalysisSetup, kind: str | None) -> float:
+    """Reduce an analysis to one figure, where lower is better.
+
+    `kind` says that the layer holds a kernel's features, and whether those are "ordered".
+    """
+    if kind is not None:
+        found = _measure_features(reading, setup, ordered=kind == "ordered")
+    elif metric == "area":
+        found = measure(reading, setup._replace(whole=None, is_automatic=False), errors_only=False)
+    else:
+        found = measure(reading, setup, errors_only=metric == "error")
     best = found["best_index_"]
     if metric == "area":
         return float(found["cv_errors_"].mean(axis=1).min())

@@ -82,6 +82,13 @@ class Validation:
         classes = np.zeros(n, dtype=int) if self.strata is None else self.strata
         return np.bincount(np.unique(classes * n + self.clusters) // n)[classes]
 
+    @property
+    def targets_belong_to_clusters(self) -> bool:
+        """Whether some rows share a cluster, and those that do always share their target."""
+        _, first = np.unique(self.clusters, return_index=True)
+        values = self.task.values
+        return len(first) < len(values) and np.array_equal(values[first][self.clusters], values)
+
     def judge_scores(self, scores: Tensor, *, thorough: bool = False) -> Judgement:
         """Judge a ridge model's held-out scores, through the link that suits them best."""
         link = self.task.fit_link(scores, to_tensor(self.tested, scores.device), thorough=thorough)

@@ -13,7 +13,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import cross_val_score
 from torch import nn
 
-from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA, _relevant_dimension
+from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
+from sklearn_deepkernel._analysis import layers
 from sklearn_deepkernel._utils.progress import progress
 
 
@@ -102,7 +103,7 @@ def test_progress_shows_on_a_terminal_but_not_in_logs_or_searches(digits, monkey
         shown.append((wrapped := progress(steps, *arguments)) is not steps)
         return wrapped
 
-    monkeypatch.setattr(_relevant_dimension, "progress", spy)
+    monkeypatch.setattr(layers, "progress", spy)
     X, y, analysis = digits[0][:200], digits[1][:200], KernelRelevantDimension(n_components=[2])
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
     analysis.fit(X, y)
