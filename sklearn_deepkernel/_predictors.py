@@ -54,8 +54,9 @@ class _LayerKernelPredictor(NetworkEstimator):
     def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
         """Judge each layer, and fit a model on the best.
 
-        y may be left out when a Dataset or DataLoader carries the labels. Rows with the same
-        entry of `groups`, such as one patient's, are held out together.
+        y may be left out when a Dataset or DataLoader carries the labels. It may also have a
+        target for each token: as lists, or as a matrix with -100 where there is none. Rows with the
+        same entry of `groups`, such as one patient's, are held out together.
         """
         self._fit(X, y, groups)
         return self
@@ -125,7 +126,8 @@ class _LayerKernelPredictor(NetworkEstimator):
         rows = self.analysed_rows_
         if rows is None:
             raise ValueError(
-                "fit read a DataLoader that shuffles, so the rows' positions are lost."
+                "fit read a DataLoader that shuffles, so the rows' positions are lost. "
+                "Fit on one with shuffle=False."
             )
         columns = {"row": rows}
         if self._extractor.token_targets and self._extractor.plan["tokens"]:
@@ -207,7 +209,7 @@ class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
 
     Parameters
     ----------
-    network : name, nn.Module, skorch net, Pipeline ending in one, or None, default=None
+    network : str, path, nn.Module, skorch net, Pipeline ending in one, or None, default=None
         As in :class:`LayerKernelPCA`. With None this is a kernel machine for tables and embeddings.
     layers : "auto", str, int or a sequence of those, default="auto"
         The layers to choose from, as in :class:`KernelRelevantDimension`.
@@ -248,7 +250,7 @@ class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
         The ridge penalty, as in `KernelRidge`. A linear kernel is scaled to a mean diagonal of 1.
     errors_, errors_se_, losses_, row_errors_, beats_baseline_, tied_with_best_, best_layer_
         How each layer does alone, as in :class:`KernelRelevantDimension`.
-    baseline_error_, targets_, analysed_rows_, held_out_, solver_, module_, pooling_
+    best_index_, baseline_error_, targets_, analysed_rows_, held_out_, solver_, module_, pooling_
         As in :class:`KernelRelevantDimension`.
 
     Examples

@@ -25,7 +25,7 @@ class Observations(NamedTuple):
         return self._counted(values) @ self.weights / self.weights.sum()
 
     def standard_error(self, values: np.ndarray) -> np.ndarray:
-        deviations = self._cluster_sums(self._counted(values) - self.mean(values)[..., None])
+        deviations = self._cluster_deviations(values)
         correction = self.n_clusters / max(self.n_clusters - 1, 1)
         return np.sqrt(np.square(deviations).sum(axis=-1) * correction) / self.weights.sum()
 
@@ -34,22 +34,33 @@ class Observations(NamedTuple):
         """The number of independent observations."""
         return int(np.count_nonzero(np.bincount(self.clusters, self.weights)))
 
-    def exceeds_zero(self, differences: np.ndarray, level: float, fewest: float = 0) -> np.ndarray:
-        """Test whether each mean is above zero, by Student's t and by `fewest` standard errors."""
-        critical = max(-scipy.special.stdtrit(max(self.n_clusters - 1, 1), level), fewest)
-        return self.mean(differences) > critical * self.standard_error(differences)
+    @property
+    def paired_margin(self) -> float:
+        """The half-width of a 95% interval for a paired difference, in standard errors.
+
+        Row i's label is part of row j's model, and j's of i's. What such a pair adds to the two
+        errors is correlated, so a standard error misses up to half of the variance.
+        """
+        return 2**0.5 * self._student(_LEVEL / 2)
 
     def beats(self, values: np.ndarray, baseline: np.ndarray, n_tries: int) -> np.ndarray:
         """Tell which are below the baseline. By chance, any of so many tries is in 5% of runs."""
         gains = baseline * (1 - 1e-6) - values
-        return self.exceeds_zero(gains, _LEVEL / n_tries, _FEWEST_STANDARD_ERRORS)
+        critical = max(self._student(_LEVEL / n_tries), _FEWEST_STANDARD_ERRORS)
+        # Where a few rows have all the gain, as with a rare class, the standard error rises with
+        # the mean. This is Johnson's (1978) correction for that skew, solved for t.
+        deviations = self._cluster_deviations(gains)
+        deviations /= np.linalg.norm(deviations, axis=-1, keepdims=True).clip(1e-300)
+        skew = np.sum(deviations**3, axis=-1).clip(min=0)
+        critical = 2 * critical / (1 + np.sqrt(1 + 4 / 3 * skew * critical))
+        return self.mean(gains) > critical * self.standard_error(gains)
 
     def tied_with(self, values: np.ndarray, best: int) -> np.ndarray:
         """Tell which a paired test cannot tell from the best, allowing for its being chosen."""
-        level = _LEVEL / 2 / max(len(values) - 1, 1)
-        # Pairs of rows can add as much variance again as the rows' own losses show.
-        fewest = -(2**0.5) * scipy.special.stdtrit(max(self.n_clusters - 1, 1), _LEVEL / 2)
-        return ~self.exceeds_zero(values * (1 - 1e-6) - values[best], level, fewest)
+        n_ordered_pairs = max(len(values) * (len(values) - 1), 2)
+        critical = max(self._student(_LEVEL / n_ordered_pairs), self.paired_margin)
+        excess = values * (1 - 1e-6) - values[best]
+        return ~(self.mean(excess) > critical * self.standard_error(excess))
 
     def error_of_choosing(self, errors: np.ndarray, losses: np.ndarray, seed: int) -> float:
         """Estimate the error on new rows of the candidate with the least loss.
@@ -67,6 +78,13 @@ class Observations(NamedTuple):
         best = losses.sum(axis=1).argmin()
         excess = ((errors[chosen] - errors[best]) * left_out).sum() / (left_out @ mass).sum()
         return float(errors[best].sum() / mass.sum() + max(excess, 0))
+
+    def _student(self, level: float) -> float:
+        """Return the t that is exceeded with this probability."""
+        return -float(scipy.special.stdtrit(max(self.n_clusters - 1, 1), level))
+
+    def _cluster_deviations(self, values: np.ndarray) -> np.ndarray:
+        return self._cluster_sums(self._counted(values) - self.mean(values)[..., None])
 
     def _counted(self, values: np.ndarray) -> np.ndarray:
         return np.where(self.weights > 0, values, 0.0)

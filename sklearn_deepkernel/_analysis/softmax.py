@@ -20,7 +20,7 @@ from .linear_models import Model, Problems
 # A fit ends when its next step promises less than this share of the objective.
 _TOLERANCE = {torch.float32: 1e-6, torch.float64: 1e-9}
 # Steps between renewals of the preconditioner. Curvature changes most at the start.
-_ROUNDS = (8, 16, 24, *[40] * 110)
+_ROUNDS = (5, 10, 15, 20, *[30] * 150)
 # The fewest rows from which a class's curvature is taken.
 _NEAR_ROWS = 48
 _IMPOSSIBLE = -1e30
@@ -170,7 +170,7 @@ def _minimise(objective: _Objective, W: Tensor) -> Tensor:
             active, length = active[left], length[left]
             objective = _Objective(*(field[left] for field in objective))
             point = _Point(*(field[left] for field in point))
-    message = "A softmax fit did not converge, so its error may be off. Lower C."
+    message = "A softmax fit did not converge, so a curve's error may be off. Lower C."
     warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return W
 

@@ -4,6 +4,7 @@ A model's *outputs* are logits for classes, and predictions in y's units for rea
 *error* is what users are shown. Its *loss* is what choices go by.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -180,7 +181,7 @@ class Regression(Task):
     @cached_property
     def _winsorized(self) -> tuple[np.ndarray, np.ndarray]:
         """The values with their outliers pulled in, and each target's limit for Huber's loss."""
-        low, high = np.quantile(self.values, [0.05, 0.95], axis=0)
+        low, high = np.transpose([_central_range(target) for target in self.values.T])
         spread = high - low
         beyond = np.maximum(self.values - high, low - self.values).max(axis=0)
         limits = np.where((beyond > _OUTLYING * spread) & (spread > 0), spread, np.inf)
@@ -238,6 +239,16 @@ class Regression(Task):
     def standardized_distances(self, outputs: np.ndarray) -> np.ndarray:
         """Return each row's distance from its output, in the targets' standard deviations."""
         return np.sqrt(np.square((outputs - self.values) / self._units).mean(axis=1))
+
+
+def _central_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the 5% and 95% points; of the distinct values, if nearly all are one, such as zero."""
+    low, high = np.quantile(values, [0.05, 0.95])
+    if low < high:
+        return low, high
+    distinct = np.unique(values)
+    cut = math.ceil(len(distinct) / 20)
+    return distinct[cut:-cut].min(initial=low), distinct[cut:-cut].max(initial=high)
 
 
 def make_task(targets: Targets, class_weight: Any) -> Classification | Regression:

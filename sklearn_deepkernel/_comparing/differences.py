@@ -4,16 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
 
 from .._analysis.significance import Observations
 from .._analysis.tasks import Classification, Regression
 from .._analysis.validation import Validation
-
-_COVERAGE = 0.95
-# Row i's label is part of row j's model, and j's of i's. What such a pair adds to the two errors
-# is correlated, but a standard error takes it as independent, and so misses up to half of it.
-_VARIANCE_FACTOR = 2
 
 
 class LayerScores(NamedTuple):
@@ -39,7 +33,7 @@ def compare_layers(
     loss = observations.mean(joined.losses)
     best = int(loss.argmin())
     differences = joined.row_errors - joined.row_errors[best]
-    difference, critical = observations.mean(differences), _critical_value(observations)
+    difference, critical = observations.mean(differences), observations.paired_margin
     # To see no row on which two classifiers differ is about as telling as to see one.
     floor = isinstance(task, Classification) / (observations.n_clusters + 1)
     margin = critical * np.maximum(observations.standard_error(differences), floor)
@@ -68,12 +62,6 @@ def compare_layers(
         "best_layer_": str(joined.layer[best]),
         "cheapest_index_": int(np.lexsort((loss, joined.n_parameters, ~tied))[0]),
     }
-
-
-def _critical_value(observations: Observations) -> float:
-    """Return the half-width of a 95% interval for a paired difference, in standard errors."""
-    t = scipy.special.stdtrit(max(observations.n_clusters - 1, 1), (1 + _COVERAGE) / 2)
-    return float(t * _VARIANCE_FACTOR**0.5)
 
 
 def selection_bias(

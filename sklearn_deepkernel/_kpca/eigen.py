@@ -116,7 +116,7 @@ def _block_lanczos(operator: Operator, k: int, size: int, guess: Tensor | None) 
             residuals = torch.linalg.vector_norm(product(rotation[:k, new], remainder), dim=1)
             allowed = _allowed_residuals(values[:k], operator)
             excess = float((residuals / allowed).nan_to_num_(0).max())
-            # On a small matrix a check costs as much as a pass, and a digit takes this many vectors.
+            # On a small matrix a check costs as much as a pass. A digit takes this many vectors.
             if operator.size < 32 * capacity:
                 next_check = step + round(math.log10(max(excess, 1)) * max(14, k / 2.5) / size)
             if excess <= 1:

@@ -38,8 +38,8 @@ def place_for_copy(weights: Iterable[Tensor]) -> torch.device | None:
             return memory.CPU
         if size > memory.available(device):
             warnings.warn(
-                f"{device} has no room for a copy of the network, so it is read on the CPU. Keep "
-                "your network on the CPU and name the GPU as device, to have one copy there.",
+                f"{device} has no room for a copy of the network, so it is read on the CPU. To "
+                f"read it on the GPU, move your network to the CPU and pass device='{device}'.",
                 stacklevel=2,
             )
             return memory.CPU

@@ -112,8 +112,9 @@ def encode(y: Any, task: str = "auto") -> Targets:
     if y.ndim == 2:
         raise ValueError(
             f"y has {y.shape[1]} columns of labels, and multilabel targets are not supported. "
-            "Pass one column at a time, y.argmax(axis=1) if it is one-hot, "
-            "or set task='regression' to fit the indicators by least squares."
+            "Pass one column at a time, as MultiOutputClassifier does, or y.argmax(axis=1) if "
+            "it is one-hot, or set task='regression' to fit the indicators by least squares. "
+            "If these are tags of tokens, pad them with -100."
         )
     classes, indices = np.unique(y, return_inverse=True)
     if len(classes) == 1:

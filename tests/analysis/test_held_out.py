@@ -26,7 +26,12 @@ from sklearn_deepkernel._analysis.ridge.layer_kernels import (
     kernel_matrix,
     nystrom_basis,
 )
-from sklearn_deepkernel._analysis.ridge.solvers import ExactRidge, NystromRidge, ridge_weights
+from sklearn_deepkernel._analysis.ridge.solvers import (
+    ExactRidge,
+    NystromRidge,
+    PrimalRidge,
+    ridge_weights,
+)
 from sklearn_deepkernel._analysis.tasks import make_task
 from sklearn_deepkernel._analysis.validation import Validation
 from sklearn_deepkernel._utils.targets import encode
@@ -104,6 +109,17 @@ def test_nystrom_scores_and_model(scheme, class_weight, megabytes):
     assert_allclose(validation.by_row(fit.scores), expected, atol=1e-6)
     on_all = Ridge(0.1).fit(features, Y, weights).predict(features)
     assert_allclose(C @ fit.coefficients.numpy().T + fit.intercept.numpy(), on_all, atol=1e-6)
+
+
+@EACH_SCHEME
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_primal_scores(scheme, class_weight):
+    validation, folds = problem(scheme, class_weight)
+    layer, choice = LayerKernels(X, torch.device("cpu")), KernelChoice("linear", "none", np.inf)
+    scores = PrimalRidge(layer.linear_features(choice, slice(None)), validation).fit(0.1).scores
+    K = layer.matrix(choice, slice(None)).numpy()
+    expected = refitted(K, np.eye(3)[CLASSES], ridge_weights(validation), 0.1, folds)
+    assert_allclose(validation.by_row(scores), expected, atol=1e-8)
 
 
 def test_exact_scores_of_more_rows_than_one_factor_takes():

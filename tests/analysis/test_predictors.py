@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
 from scipy.special import expit
 from sklearn import config_context
 from sklearn.datasets import make_friedman1
@@ -275,3 +276,15 @@ def test_a_linear_truth_holds_beyond_the_rows():
     y = X @ rng.normal(size=10) + rng.normal(size=1200)
     model = LayerKernelRegressor().fit(X[:200], y[:200])
     assert np.mean((model.predict(X[200:]) - y[200:]) ** 2) < 1.3
+
+
+def test_a_smooth_target_gets_the_wide_kernel_that_a_whole_grid_finds():
+    X, y = make_friedman1(800, noise=0.5, random_state=0)
+    squared = cdist(X, X, "sqeuclidean")
+
+    def leave_one_out(sigma, penalty):
+        inverse = np.linalg.inv(np.exp(-squared / (2 * sigma**2)) + penalty * np.eye(len(y)))
+        return np.mean(np.square(inverse @ (y - y.mean()) / inverse.diagonal()))
+
+    lowest = min(leave_one_out(s, p) for s in (1, 2, 4) for p in (1e-2, 1e-3, 1e-4, 1e-5, 1e-6))
+    assert LayerKernelRegressor(standardize=False).fit(X, y).errors_[0] < 1.05 * lowest

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.model_selection import GroupKFold, KFold, TimeSeriesSplit
@@ -10,6 +11,7 @@ from skorch import NeuralNetClassifier
 from torch import nn
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelPCA
+from sklearn_deepkernel._analysis.significance import Observations
 
 EACH_ANALYSIS = pytest.mark.parametrize("n_components", ["auto", 20], ids=["whole", "paper"])
 
@@ -260,3 +262,39 @@ def test_a_template_never_trains_on_what_the_users_splits_hold_out(scheme):
 def test_a_split_that_tests_on_its_training_rows_is_refused():
     with pytest.raises(ValueError, match="also trains on"):
         analyse([np.eye(10)], np.arange(10) % 2, cv=[(np.arange(10), np.arange(5))])
+
+
+@EACH_ANALYSIS
+@pytest.mark.parametrize("method", ["tcm", "loo"])
+@pytest.mark.parametrize("jitter", [0, 1e-3, 0.1])
+def test_a_group_with_one_target_is_one_observation(n_components, method, jitter):
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(150), 3)
+    X = rng.normal(size=(150, 10))
+    y = X[:, 0] + 0.3 * rng.normal(size=150)
+    options = {"n_components": n_components, "method": method, "sigma": 5}
+    once = analyse([X], y, **options)
+    views = X[groups] + jitter * rng.normal(size=(450, 10))
+    grouped = analyse([views], y[groups], groups, **options)
+    assert grouped.relevant_dimensions_[0] == pytest.approx(once.relevant_dimensions_[0], abs=1)
+    assert grouped.noise_levels_ == pytest.approx(once.noise_levels_, abs=0.02)
+    assert_allclose(grouped.denoised_targets_[0], once.denoised_targets_[0, groups], atol=0.3)
+
+
+def test_an_outlier_among_mostly_zero_targets_decides_nothing():
+    rng = np.random.default_rng(0)
+    noise, X, new = rng.normal(size=(3, 800, 2))
+    y, new_y = (10 * np.maximum(rows[:, 0] - 1.85, 0) for rows in (X, new))
+    y[X[:, 0].argmin()] = 1e5
+    assert np.mean(y == 0) > 0.95
+    analysis = analyse([noise, X], y)
+    assert analysis.best_layer_ == "layer1"
+    assert analysis.score({"layer0": noise, "layer1": new}, new_y) > -0.3 * new_y.var()
+
+
+def test_a_gain_in_a_few_rows_is_found_more_often_than_by_student_and_within_the_level():
+    rng, rows = np.random.default_rng(0), Observations(np.ones(400), np.arange(400))
+    noise = (rng.random((4000, 400)) < 0.025) * rng.exponential(size=(4000, 400)) - 0.025
+    assert rows.beats(-noise, np.zeros(400), n_tries=1).mean() < scipy.stats.norm.sf(2.5)
+    gains = noise + 0.022
+    by_student = scipy.stats.ttest_1samp(gains, 0, axis=1).statistic > 2.5
+    assert rows.beats(-gains, np.zeros(400), n_tries=1).mean() > 1.5 * by_student.mean() > 0
