@@ -1,6 +1,7 @@
 """The kernels that one layer can be given, and models on sums of such kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,13 +66,15 @@ class LayerKernels:
         sample = sample_rows(rows, self.device)
         return KERNELS[choice.kernel].fit(sample, [choice.sigma], scales, center=center)[0]
 
-    def matrix(self, choice: KernelChoice, subset: Tensor | slice) -> Tensor:
-        """Return the kernel matrix of some rows. Their distances are kept until `forget`."""
+    def matrix(self, choice: KernelChoice, subset: Tensor | slice, *, keep: bool = False) -> Tensor:
+        """Return the kernel matrix of some rows. `keep` holds their distances until `forget`."""
         kernel = self.kernel(choice)
         rows, scaler = self.scaled(choice.scaling)[0][subset], kernel.scaler
         key = choice.kernel, choice.scaling, len(rows), scaler.origin.dtype, scaler.unit
         if key not in self._pairwise:
             points = scaler.center_and_scale(rows)
+            if not keep:
+                return kernel.matrix(points, points, rows.dtype)
             self._pairwise[key] = pairwise_matrix(kernel.pairwise, points, points, rows.dtype)
         pairwise = self._pairwise[key]
         return kernel(pairwise, out=memory.empty(pairwise.shape, pairwise.dtype, pairwise.device))
@@ -112,8 +115,12 @@ class Term(NamedTuple):
 
 def kernel_matrix(terms: Sequence[Term], subset: Tensor | slice = slice(None)) -> Tensor:
     """Return the sum of the terms' kernel matrices."""
-    first, *others = (term.layer.matrix(term.choice, subset).mul_(term.weight) for term in terms)
-    return sum((matrix.to(first) for matrix in others), first)
+    return added(term.layer.matrix(term.choice, subset).mul_(term.weight) for term in terms)
+
+
+def added(matrices: Iterable[Tensor]) -> Tensor:
+    """Add the others to the first, in its memory, dtype and device."""
+    return reduce(lambda total, matrix: total.add_(matrix.to(total)), matrices)
 
 
 def nystrom_basis(
@@ -128,13 +135,10 @@ def nystrom_basis(
     anchored = [(term, *term.anchored(clusters, center)) for term in terms]
 
     def to_landmarks(block: slice) -> Tensor:
-        first, *others = (
-            k.matrix(k.scaler.center_and_scale(term.rows[block]), landmarks, dtype).mul_(
-                term.weight
-            )
-            for term, k, landmarks in anchored
+        return added(
+            k.matrix(k.scaler.center_and_scale(term.rows[block]), anchors, dtype).mul_(term.weight)
+            for term, k, anchors in anchored
         )
-        return sum((matrix.to(first) for matrix in others), first)
 
     W = sum(term.weight * landmark_matrix(k, points).to(device) for term, k, points in anchored)
     basis = NystromBasis(to_landmarks, torch.as_tensor(W), to_tensor(weights, device), center)

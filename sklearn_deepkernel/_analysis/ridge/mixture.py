@@ -17,6 +17,7 @@ from .layer_kernels import (
     KernelChoice,
     LayerKernels,
     Term,
+    added,
     kernel_matrix,
     model_outputs,
     model_state,
@@ -96,15 +97,12 @@ def _mix(search: Search, terms: dict[str, Term], best: Trial) -> tuple[dict[str,
     names, (rows, validation) = list(terms), search.sample
     if len(names) == 1:
         return {names[0]: 1.0}, best
-    matrices = {}
-    for name, term in terms.items():
-        matrices[name] = kernel_matrix([term], rows).to(terms[names[0]].layer.device)
-        term.layer.forget()
+    device = terms[names[0]].layer.device
+    matrices = {name: kernel_matrix([term], rows).to(device) for name, term in terms.items()}
     counts = Counter(names[:1])
 
     def mean_of(counts: Counter[str]) -> Tensor:
-        first, *others = (matrices[n] * (count / counts.total()) for n, count in counts.items())
-        return sum((matrix.to(first) for matrix in others), first)
+        return added(matrices[name] * (count / counts.total()) for name, count in counts.items())
 
     def attempt(changed: Counter[str], needed: float) -> None:
         nonlocal counts, best

@@ -150,16 +150,17 @@ class Search:
         """Fit a sum of kernels that was tuned on the sample, and tune its penalty again."""
         validation, n = self.validation, len(self.validation.clusters)
         basis, clusters, best = None, None, start
+        exact = cache(lambda: ExactRidge(kernel_matrix(terms), validation))
         if not (self.sample[1] is validation and self.params.is_exact(n)):
             if self.params.is_exact(n):
-                ridge: Ridge = ExactRidge(kernel_matrix(terms), validation)
+                ridge: Ridge = exact()
             else:
                 weights, seed = ridge_weights(validation), self.params.seed
                 basis, clusters = nystrom_basis(terms, landmark_count(n), weights, seed)
                 ridge = NystromRidge(basis, validation)
             best = self.best_penalty(ridge, start.relative_penalty)
         if best.fit is not None and best.fit.is_rough:
-            best = best._replace(fit=ExactRidge(kernel_matrix(terms), validation).fit(best.penalty))
+            best = best._replace(fit=exact().fit(best.penalty))
         if best.fit is None:
             raise ValueError(
                 "The kernel is lost in rounding, as a few rows are far larger than the rest. "
@@ -231,7 +232,7 @@ class _Grid:
         is_linear = not KERNELS[choice.kernel].has_width
         if is_linear and layer.is_table and len(validation.clusters) > 8 * layer.rows.shape[1]:
             return PrimalRidge(layer.linear_features(choice, rows), validation)
-        return ExactRidge(layer.matrix(choice, rows), validation)
+        return ExactRidge(layer.matrix(choice, rows, keep=True), validation)
 
     def loss(self, point: _Point) -> float:
         # Ranks bend what is straight, so they must win by more than chance.

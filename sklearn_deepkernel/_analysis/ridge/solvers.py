@@ -60,6 +60,8 @@ class ExactRidge(Ridge):
         self._K, self.validation = K, validation
         self._Y, self._weights = _targets_and_weights(validation, K.device)
         self.variance = float(K.diagonal().double().mean() - K.mean(dim=1).double().mean())
+        # All penalties share it, since fresh memory takes a third as long as a factorisation.
+        self._workspace = memory.empty((K.numel(),), K.dtype, K.device)
         self._noise = 4 * len(K) ** 0.5 * torch.finfo(K.dtype).eps
 
     def estimate(self, penalty: float) -> RidgeFit | None:
@@ -104,7 +106,9 @@ class ExactRidge(Ridge):
     ) -> tuple[Tensor, ...]:
         """Return a root R of A = RRᵀ, then A1, α and the intercept."""
         K, Y = self._K[rows][:, rows], self._Y[rows].to(dtype)
-        matrix = memory.empty(K.shape, dtype, K.device).copy_(K)
+        if dtype.itemsize > self._workspace.itemsize:
+            self._workspace = memory.empty(self._workspace.shape, dtype, K.device)
+        matrix = self._workspace.view(dtype)[: K.numel()].view_as(K).copy_(K)
         matrix.diagonal().add_(penalty / self._weights[rows])
         R = _inverse_root_(matrix, smallest_pivot=rough * _FLOAT32_PENALTY / 2)
         solved = inner(R, product(torch.cat([Y, Y.new_ones(len(Y), 1)], dim=1).T, R))
