@@ -223,7 +223,8 @@ class LayerKernelClassifier(ClassifierMixin, _LayerKernelPredictor):
     class_weight : "balanced", dict or None, default=None
         Weights the fit, the probabilities, the loss and the error.
     solver : {"auto", "exact", "nystrom"}, default="auto"
-        "auto" is exact up to 4,096 rows, and Nyström's method beyond.
+        "auto" is exact up to 4,096 rows, or up to 16,384 for a model with many degrees of freedom
+        if memory allows, and Nyström's method beyond.
     train_network : bool, default=False
         Train a clone of the skorch net on half the rows, and fit the kernels on the other half.
     pooling, batch_size, dtype, device, cache

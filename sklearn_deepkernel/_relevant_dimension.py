@@ -93,7 +93,8 @@ class KernelRelevantDimension(ClassNamePrefixFeaturesOutMixin, TransformerMixin,
         curve, or the best layer's relevant dimension (the number of rows if it is no better than
         chance).
     solver : {"auto", "exact", "nystrom"}, default="auto"
-        As in `LayerKernelPCA`. For the whole kernel, "auto" is exact up to 4,096 rows.
+        As in `LayerKernelPCA`. For the whole kernel, as in `LayerKernelClassifier`; beyond 4,096
+        rows, "auto" seeks its relevant dimension among Nyström's components.
     train_network : bool, default=False
         Train a clone of the skorch net on half the rows, and analyse the other half.
     pooling, batch_size, dtype, device, cache

@@ -25,7 +25,7 @@ from .._utils.progress import progress
 from .curves import CurvePoint, error_curve, log_grid
 from .relevance import DimensionSearch, GroupDimensionSearch, Relevance
 from .ridge.layer_kernels import KernelChoice, LayerKernels, Term, nystrom_basis
-from .ridge.search import Search, WholeKernel, WholeKernelParams, landmark_count
+from .ridge.search import EXACT_ROWS, Search, WholeKernel, WholeKernelParams, landmark_count
 from .tasks import Classification
 from .validation import Judgement, Validation
 
@@ -204,11 +204,11 @@ def _whole_relevance(
     """Seek the dimension of the tuned kernel up to half the rows, or the landmarks' rank."""
     n, device, basis = len(term.rows), term.layer.device, whole.basis
     search = setup.dimension_search(device)
-    if basis is None:
+    if basis is None and (n <= EXACT_ROWS or params.solver == "exact"):
         k = max(n // 2, 1)
         exact = Decomposition(term.rows, device, replace(params, solver="exact", cache=False))
         return _relevance(search, exact.spectra([term.choice.sigma], k)[0].vectors[:, :k])
-    if not params.center or np.ptp(setup.validation.task.weights) > 0:
+    if basis is None or not params.center or np.ptp(setup.validation.task.weights) > 0:
         basis, _ = nystrom_basis([term], landmark_count(n), np.ones(n), params.seed, params.center)
     return search.relevance(basis.vectors, is_whole=basis.vectors.shape[1] < basis.n_landmarks - 1)
 

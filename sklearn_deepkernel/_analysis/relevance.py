@@ -174,5 +174,5 @@ def _combination(U: Tensor, z: Tensor) -> Tensor:
 
 
 def _blocks(U: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    for rows in memory.blocks(len(U), memory.block_rows(8 * U.shape[1])):
+    for rows in memory.blocks(len(U), memory.cached_rows(8 * U.shape[1])):
         yield rows, U[rows].double()

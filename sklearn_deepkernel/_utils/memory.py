@@ -27,6 +27,11 @@ def block_rows(row_bytes: int) -> int:
     return max(1, int(get_config()["working_memory"] * _MIB / 16 // max(row_bytes, 1)))
 
 
+def cached_rows(row_bytes: int) -> int:
+    """Return fewer: for work that is mostly passes over a block, which then stays in the cache."""
+    return block_rows(8 * row_bytes)
+
+
 def blocks(n_rows: int, size: int) -> Iterator[slice]:
     """Cut the rows into consecutive slices of at most `size`."""
     # scikit-learn's gen_batches checks its arguments, which a small fit pays for many times over.

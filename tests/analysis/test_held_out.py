@@ -122,6 +122,13 @@ def test_primal_scores(scheme, class_weight):
     assert_allclose(validation.by_row(scores), expected, atol=1e-8)
 
 
+def test_degrees_of_freedom_are_the_trace_of_the_hat_matrix():
+    validation, K = problem("rows", "balanced")[0], rbf(X, X, 2)
+    hat = K @ np.linalg.inv(K + np.diag(0.1 / ridge_weights(validation)))
+    fit = ExactRidge(torch.tensor(K), validation).fit(0.1)
+    assert fit.degrees_of_freedom == pytest.approx(hat.trace())
+
+
 def test_exact_scores_of_more_rows_than_one_factor_takes():
     rows = np.random.default_rng(1).normal(size=(700, 5))
     validation = Validation(make_task(encode(rows[:, 0] > 0), None), np.arange(700) % 7)

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from sklearn_deepkernel import KernelRelevantDimension, LayerKernelClassifier, LayerKernelRegressor
+from sklearn_deepkernel._analysis import layers
 from sklearn_deepkernel._analysis.ridge import search
 
 
@@ -219,6 +220,20 @@ def test_many_rows_are_tuned_on_a_sample_and_fitted_on_landmarks(monkeypatch, ki
         assert fresh < model.errors_.min() / 3
     else:
         assert model.errors_[model.best_index_] == pytest.approx(fresh, abs=0.04)
+
+
+@pytest.mark.parametrize("kind", [LayerKernelRegressor, KernelRelevantDimension])
+def test_a_rich_model_of_many_rows_is_solved_exactly_if_memory_allows(monkeypatch, kind):
+    monkeypatch.setattr(search, "EXACT_ROWS", 100)
+    monkeypatch.setattr(layers, "EXACT_ROWS", 100)
+    X = np.random.default_rng(0).uniform(size=(500, 4))
+    y = np.sin(7 * X).prod(axis=1)
+    model, exact = kind().fit(X, y), kind(solver="exact").fit(X, y)
+    assert model.solver_ == "exact"
+    assert_array_equal(model.errors_, exact.errors_)
+    assert kind().fit(X[:, :1], X[:, 0] + y).solver_ == "nystrom"
+    with config_context(working_memory=1):
+        assert kind().fit(X, y).solver_ == "nystrom"
 
 
 def test_one_row_of_each_class_is_refused(digits):

@@ -20,6 +20,9 @@ from .layer_kernels import KernelChoice, LayerKernels, Term, kernel_matrix, nyst
 from .solvers import ExactRidge, NystromRidge, PrimalRidge, Ridge, RidgeFit, ridge_weights
 
 EXACT_ROWS = 4096
+# Landmarks cost points of accuracy where a model has over this many degrees of freedom on the
+# sample. Such a model is solved exactly on more rows, if memory allows.
+_MANY_DEGREES, _MOST_EXACT_ROWS = 256, 16_384
 _SEARCHED_ROWS = 2048
 _FEWEST_OF_A_CLASS = 16
 # Where a search starts: the width over the median distance, and the penalty over the variance.
@@ -55,7 +58,7 @@ class WholeKernelParams(NamedTuple):
     def require_memory(self, validation: Validation) -> None:
         """Refuse a job that cannot fit, whatever the layers are."""
         n, n_outputs = len(validation.clusters), validation.task.n_outputs
-        matrices = 5 * n * n if self.is_exact(n) else 14 * landmark_count(n) ** 2
+        matrices = 4 * n * n if self.is_exact(n) else 14 * landmark_count(n) ** 2
         memory.require(
             4 * (matrices + 10 * n * n_outputs),
             f"The whole kernel of {n:,} rows with {n_outputs:,} outputs",
@@ -151,8 +154,9 @@ class Search:
         validation, n = self.validation, len(self.validation.clusters)
         basis, clusters, best = None, None, start
         exact = cache(lambda: ExactRidge(kernel_matrix(terms), validation))
-        if not (self.sample[1] is validation and self.params.is_exact(n)):
-            if self.params.is_exact(n):
+        is_exact = self.params.is_exact(n) or self._outgrows_landmarks(terms[0], start)
+        if not (self.sample[1] is validation and is_exact):
+            if is_exact:
                 ridge: Ridge = exact()
             else:
                 weights, seed = ridge_weights(validation), self.params.seed
@@ -169,6 +173,15 @@ class Search:
         judgement = validation.judge_scores(best.fit.scores, thorough=True)
         self.tried.append(judgement)
         return WholeKernel(judgement, best.penalty, best.fit, clusters, basis)
+
+    def _outgrows_landmarks(self, term: Term, on_sample: Trial) -> bool:
+        n, fit = len(term.rows), on_sample.fit
+        return (
+            self.params.solver == "auto"
+            and n <= _MOST_EXACT_ROWS
+            and (fit is not None and fit.degrees_of_freedom > _MANY_DEGREES)
+            and memory.fits(2 * n * n * term.rows.dtype.itemsize, term.layer.device)
+        )
 
     def best_penalty(self, ridge: Ridge, start: float) -> Trial:
         """Step from a relative penalty for as long as the loss falls."""

@@ -29,6 +29,8 @@ class RidgeFit(NamedTuple):
     intercept: Tensor
     scores: Tensor
     """In the order of `Validation.tested`."""
+    degrees_of_freedom: float
+    """The trace of the hat matrix."""
     is_rough: bool = False
     """Whether it serves only to choose by."""
 
@@ -65,8 +67,12 @@ class ExactRidge(Ridge):
         self._noise = 4 * len(K) ** 0.5 * torch.finfo(K.dtype).eps
 
     def estimate(self, penalty: float) -> RidgeFit | None:
-        """Fit well enough to choose by: a large float64 kernel in float32, if its pivots allow."""
-        if self._K.dtype == torch.float64 and len(self._K) > _FEW_ROWS and penalty > 1e-5:
+        """Fit well enough to choose by: a large kernel in float32, if its pivots allow."""
+        if (
+            self._dtype(penalty) == torch.float64
+            and len(self._K) > _FEW_ROWS
+            and penalty > max(self._noise, 1e-5)
+        ):
             with contextlib.suppress(torch.linalg.LinAlgError):
                 return self._fit(penalty, torch.float32, rough=True)
         return self.fit(penalty)
@@ -74,22 +80,23 @@ class ExactRidge(Ridge):
     def fit(self, penalty: float) -> RidgeFit | None:
         if penalty < max(self._noise, 1e-10):
             return None
-        careful = penalty < _FLOAT32_PENALTY * float(self._weights.max())
-        dtype = torch.float64 if careful else self._K.dtype
         try:
-            return self._fit(penalty, dtype)
+            return self._fit(penalty, self._dtype(penalty))
         except torch.linalg.LinAlgError:
             return None
+
+    def _dtype(self, penalty: float) -> torch.dtype:
+        is_small = penalty < _FLOAT32_PENALTY * float(self._weights.max())
+        return torch.float64 if is_small else self._K.dtype
 
     def _fit(self, penalty: float, dtype: torch.dtype, *, rough: bool = False) -> RidgeFit:
         validation, K, Y = self.validation, self._K, self._Y.to(dtype)
         R, a, alpha, intercept = self._solve(slice(None), penalty, dtype, rough=rough)
 
+        diagonal = torch.linalg.vector_norm(R, dim=1).square_()
+
         def leave_out(rows: Tensor) -> Tensor:
-            if rows.shape[1] == 1:
-                G = torch.linalg.vector_norm(R, dim=1).square_()[rows, None]
-            else:
-                G = product(R[rows], R[rows].mT)
+            G = diagonal[rows, None] if rows.shape[1] == 1 else product(R[rows], R[rows].mT)
             return _solve_blocks(G - a[rows, None] * a[rows][:, None] / a.sum(), alpha[rows])
 
         def refit(train: Tensor, test: Tensor) -> Tensor:
@@ -97,9 +104,11 @@ class ExactRidge(Ridge):
             return inner(K[test[:, None], train].to(dtype), alpha.T, intercept)
 
         scores = _held_out_scores(validation, Y, leave_out, refit, len(K))
-        return RidgeFit(
-            alpha.T.to(K.dtype).contiguous(), intercept.to(K.dtype), scores.to(K.dtype), rough
-        )
+        degrees = len(K) - penalty * float((diagonal / self._weights).sum())
+        # Where no row is nearly a combination of the others, float32 serves a float32 kernel fully.
+        rough = rough and (K.dtype != dtype or bool(diagonal.max() > 1 / _FLOAT32_PENALTY))
+        coefficients = alpha.T.to(K.dtype).contiguous()
+        return RidgeFit(coefficients, intercept.to(K.dtype), scores.to(K.dtype), degrees, rough)
 
     def _solve(
         self, rows: slice | Tensor, penalty: float, dtype: torch.dtype, *, rough: bool = False
@@ -124,7 +133,7 @@ def _inverse_root_(matrix: Tensor, smallest_pivot: float = 0.0) -> Tensor:
     The two share the matrix, and go by blocks, so that nearly all the arithmetic is products. That
     is twice as fast as torch's `cholesky` and `cholesky_inverse` together.
     """
-    blocks = list(memory.blocks(len(matrix.tril_()), _BLOCK_COLUMNS))
+    blocks = list(memory.blocks(len(matrix.tril_()), max(_BLOCK_COLUMNS, len(matrix) // 1024 * 64)))
     for i, block in enumerate(blocks):
         factor = torch.linalg.cholesky(matrix[block, block])
         if smallest_pivot and factor.diagonal().min() ** 2 < smallest_pivot:
@@ -181,9 +190,12 @@ class NystromRidge(Ridge):
             return without((train.bincount(minlength=len(Y)) == 0).nonzero()[:, 0], test)
 
         scores = _held_out_scores(self.validation, Y, leave_out, refit, len(beta))
+        degrees = float((1 + shrinkage).reciprocal().sum())
         coefficients, offset = basis.dual(beta[1:])
         intercept = beta[0] / len(Y) ** 0.5 + offset
-        return RidgeFit(coefficients.to(Y.dtype).contiguous(), intercept.to(Y.dtype), scores)
+        return RidgeFit(
+            coefficients.to(Y.dtype).contiguous(), intercept.to(Y.dtype), scores, degrees
+        )
 
     def _components(self, rows: Tensor) -> Tensor:
         """Return a copy of some rows of U, led by the constant component."""
@@ -192,7 +204,7 @@ class NystromRidge(Ridge):
         return torch.nn.functional.pad(U, (1, 0), value=len(vectors) ** -0.5)
 
     def _blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        for part in rows.split(memory.block_rows(8 * len(self.basis.values) + 8)):
+        for part in rows.split(memory.cached_rows(4 * len(self.basis.values) + 4)):
             yield part, self._components(part)
 
     def _moments(self, rows: Tensor, *, gram: bool) -> tuple[Tensor, Tensor]:
@@ -247,6 +259,8 @@ def _held_out_scores(
         return torch.cat([refit(*fold) for fold in folds])
     scores = Y.clone()
     for parts in validation.parts_by_size:
-        for rows in to_tensor(parts, Y.device).split(memory.block_rows(4 * width * parts.shape[1])):
+        for rows in to_tensor(parts, Y.device).split(
+            memory.cached_rows(4 * width * parts.shape[1])
+        ):
             scores[rows] -= leave_out(rows)
     return scores
