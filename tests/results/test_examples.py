@@ -14,6 +14,7 @@ from examples import (
     demo,
     flipped_labels,
     follow_training,
+    interval_coverage,
     probe_words,
 )
 from examples.montavon.experiments import generate_images
@@ -102,3 +103,10 @@ def test_following_a_training_loop_does_not_change_it(images, tmp_path, capsys):
 def test_flipped_labels_are_found_in_an_easy_problem(capsys):
     flipped_labels.find(LayerKernelClassifier(), X.reshape(len(X), -1), y, share=0.1)
     assert capsys.readouterr().out.splitlines()[-3].split() == ["12", "12", "12"]
+
+
+def test_a_simulated_interval_covers_and_its_equal_layers_tie():
+    problem, rng = interval_coverage.PROBLEMS["Real targets"], np.random.default_rng(0)
+    covered, _, two_differ, _ = interval_coverage.run(problem, rng)
+    assert covered
+    assert not two_differ
