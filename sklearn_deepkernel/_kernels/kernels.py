@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -73,16 +74,19 @@ class Kernel(ABC):
 
     def matrix(self, a: Points, b: Points, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
         """Return the kernel between each of a and each of b."""
-        entries = pairwise_matrix(self.pairwise, a, b, dtype, out)
-        return self(entries, out=entries)
+        return pairwise_matrix(partial(self._tile, dtype), a, b, dtype, out)
 
     def tiles(
         self, a: Points, b: Points, dtype: torch.dtype
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yield that matrix by tiles: only its lower triangle if a is b."""
-        for rows, columns, tile in pairwise_tiles(self.pairwise, a, b):
-            tile = tile.to(dtype)
-            yield rows, columns, self(tile, out=tile)
+        return pairwise_tiles(partial(self._tile, dtype), a, b)
+
+    def _tile(self, dtype: torch.dtype, a: Points, b: Points, out: Tensor | None) -> Tensor:
+        """Take both steps while the tile is in the processor's cache."""
+        tile = self.pairwise(a, b).to(dtype)
+        self(tile, out=tile)
+        return tile if out is None else out.copy_(tile)
 
     def expand(self, rows: Rows, anchors: Points, coefficients: Tensor) -> Tensor:
         """Return k(rows, anchors) · coefficientsᵀ, without ever holding the kernel's matrix."""
