@@ -120,7 +120,19 @@ def test_any_array_gives_a_finite_result_or_a_clear_error(make, X):
     if n < 2 or width == 0 or not np.isfinite(X).all():
         with pytest.raises(ValueError, match=r"NaN|infinity|[01] sample|0 feature"):
             make().fit(X, y)
-    else:
+        return
+    try:
         out = make().fit(X, y).transform(X)
-        assert len(out) == len(X)
-        assert np.isfinite(out).all()
+    except ValueError as error:
+        # Weights that suit the smallest entries can take the largest beyond the dtype.
+        exponents = np.frexp(X[X != 0])[1]
+        spans_the_dtype = np.ptp(exponents) > 0.9 * np.finfo(np.result_type(X, "f")).maxexp
+        if (
+            isinstance(make(), SupervisedKernelInit)
+            and spans_the_dtype
+            and "overflow" in str(error)
+        ):
+            return
+        raise
+    assert len(out) == len(X)
+    assert np.isfinite(out).all()
