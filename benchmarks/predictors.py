@@ -202,6 +202,19 @@ def large(data, classes, n_rows=100_000):
     )
 
 
+def landmarks(data):
+    """What Nyström's method would cost in accuracy, on rows that are still solved exactly."""
+    X, y, new, new_y = data.cifar
+    pixels = X.reshape(len(X), -1), y, new.reshape(len(new), -1), new_y
+
+    def approximate(X, y):
+        return dk.LayerKernelClassifier(solver="nystrom").fit(X, y)
+
+    name = f'Classifier: {len(y):,} CIFAR images, against `solver="nystrom"`'
+    line = fit_and_score(name, dk.LayerKernelClassifier(), approximate, *pixels)
+    yield line._replace(target="", met=True)
+
+
 def monitor(data, n_rows=10_000, epochs=2):
     """The default monitor, on every stage of a small CNN and a validation split of a fifth."""
     X, y = data.mnist[0][:n_rows, None], data.mnist[1][:n_rows]

@@ -77,6 +77,7 @@ WORKLOADS = {
     "predictors/interfaces": [predictors.interfaces],
     "large/linear": [partial(predictors.large, classes="linear")],
     "large/mixed": [partial(predictors.large, classes="mixed")],
+    "large/landmarks": [predictors.landmarks],
     "monitor": [predictors.monitor],
 }
 
