@@ -303,3 +303,12 @@ def test_a_smooth_target_gets_the_wide_kernel_that_a_whole_grid_finds():
 
     lowest = min(leave_one_out(s, p) for s in (1, 2, 4) for p in (1e-2, 1e-3, 1e-4, 1e-5, 1e-6))
     assert LayerKernelRegressor(standardize=False).fit(X, y).errors_[0] < 1.05 * lowest
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("n", [200, 1500])
+def test_a_straight_line_without_noise_holds_beyond_the_rows(dtype, n):
+    X = np.random.default_rng(0).normal(size=(n, 3)).astype(dtype)
+    model = LayerKernelRegressor().fit(X, X @ [1.0, -2, 3])
+    assert model.kernels_ == ["linear"]
+    assert_allclose(model.predict(np.full((1, 3), 10, dtype)), 20, rtol=0.01)

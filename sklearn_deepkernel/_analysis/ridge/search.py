@@ -29,6 +29,8 @@ _FEWEST_OF_A_CLASS = 16
 _STARTS = {"rbf": (0.75, 0.12), "laplace": (2.0, 0.03), "linear": (math.inf, 0.5)}
 _WIDTH_STEP, _PENALTY_STEP = 1.6, 4.0
 _WIDTH_STEPS, _PENALTY_STEPS = range(-8, 7), range(-14, 9)
+# Steps up from a penalty that is lost in the kernel's rounding.
+_MOST_RAISES = 20
 # Where a start finds little, these steps of width and penalty reach fine structure, or a signal
 # in directions of little variance.
 _LEAPS = ((-4, 0), (4, -2))
@@ -71,9 +73,9 @@ def landmark_count(n: int) -> int:
     return min(n, max(1024, min(3072, 2**28 // n)))
 
 
-def sample_size(n: int) -> int:
+def sample_size(n: int, n_outputs: int) -> int:
     """Return the rows to search on. Half take an eighth of the arithmetic, and choose as well."""
-    size = min(max(n // 2, _SEARCHED_ROWS // 2), _SEARCHED_ROWS)
+    size = min(max(n // 2, _SEARCHED_ROWS // 2, 8 * n_outputs), _SEARCHED_ROWS)
     return n if n <= 1.3 * size else size  # Below that, fitting all rows again would cost more.
 
 
@@ -120,7 +122,7 @@ class Search:
     @cached_property
     def sample(self) -> tuple[Tensor | slice, Validation]:
         n = len(self.validation.clusters)
-        if (size := sample_size(n)) == n:
+        if (size := sample_size(n, self.validation.task.n_outputs)) == n:
             return slice(None), self.validation
         rng = np.random.default_rng(self.params.seed)
         order = rng.permutation(n)
@@ -164,7 +166,9 @@ class Search:
                 ridge = NystromRidge(basis, validation)
             best = self.best_penalty(ridge, start.relative_penalty)
         if best.fit is not None and best.fit.is_rough:
-            best = best._replace(fit=exact().fit(best.penalty))
+            penalties = (best.penalty * _PENALTY_STEP**step for step in range(_MOST_RAISES))
+            trials = (best._replace(penalty=one, fit=exact().fit(one)) for one in penalties)
+            best = next((one for one in trials if one.fit is not None), best._replace(fit=None))
         if best.fit is None:
             raise ValueError(
                 "The kernel is lost in rounding, as a few rows are far larger than the rest. "
@@ -186,7 +190,7 @@ class Search:
     def best_penalty(self, ridge: Ridge, start: float) -> Trial:
         """Step from a relative penalty for as long as the loss falls."""
         trial = cache(lambda step: self.trial(ridge, start * _PENALTY_STEP**step))
-        solvable = next((step for step in range(20) if trial(step).fit is not None), 0)
+        solvable = next((step for step in range(_MOST_RAISES) if trial(step).fit is not None), 0)
         steps = range(-8, solvable + 9)
         (step,) = _descend(
             lambda s: trial(s).loss if s in steps else math.inf, (solvable,), [(-1,)]

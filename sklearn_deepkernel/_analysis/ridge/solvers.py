@@ -68,11 +68,8 @@ class ExactRidge(Ridge):
 
     def estimate(self, penalty: float) -> RidgeFit | None:
         """Fit well enough to choose by: a large kernel in float32, if its pivots allow."""
-        if (
-            self._dtype(penalty) == torch.float64
-            and len(self._K) > _FEW_ROWS
-            and penalty > max(self._noise, 1e-5)
-        ):
+        is_costly = self._dtype(penalty) == torch.float64 and len(self._K) > _FEW_ROWS
+        if is_costly and penalty > max(self._noise, 1e-5):
             with contextlib.suppress(torch.linalg.LinAlgError):
                 return self._fit(penalty, torch.float32, rough=True)
         return self.fit(penalty)
@@ -92,7 +89,6 @@ class ExactRidge(Ridge):
     def _fit(self, penalty: float, dtype: torch.dtype, *, rough: bool = False) -> RidgeFit:
         validation, K, Y = self.validation, self._K, self._Y.to(dtype)
         R, a, alpha, intercept = self._solve(slice(None), penalty, dtype, rough=rough)
-
         diagonal = torch.linalg.vector_norm(R, dim=1).square_()
 
         def leave_out(rows: Tensor) -> Tensor:
@@ -131,7 +127,7 @@ def _inverse_root_(matrix: Tensor, smallest_pivot: float = 0.0) -> Tensor:
 
     The column operations that turn A into its Cholesky factor L turn the identity into R = L⁻ᵀ.
     The two share the matrix, and go by blocks, so that nearly all the arithmetic is products. That
-    is twice as fast as torch's `cholesky` and `cholesky_inverse` together.
+    is faster than torch's `cholesky` and `cholesky_inverse` together.
     """
     blocks = list(memory.blocks(len(matrix.tril_()), max(_BLOCK_COLUMNS, len(matrix) // 1024 * 64)))
     for i, block in enumerate(blocks):
@@ -259,8 +255,7 @@ def _held_out_scores(
         return torch.cat([refit(*fold) for fold in folds])
     scores = Y.clone()
     for parts in validation.parts_by_size:
-        for rows in to_tensor(parts, Y.device).split(
-            memory.cached_rows(4 * width * parts.shape[1])
-        ):
+        n_parts = memory.cached_rows(4 * width * parts.shape[1])
+        for rows in to_tensor(parts, Y.device).split(n_parts):
             scores[rows] -= leave_out(rows)
     return scores
