@@ -70,7 +70,7 @@ class Reader:
     ) -> Block:
         """Return a matrix for each layer, with the batches' rows or marked tokens in order.
 
-        `advance` is used of the rows that have gone through the network. `n_read` rows of X
+        `advance` is told of the rows that have gone through the network. `n_read` rows of X
         came before these.
         """
         with self._borrow() as module:
