@@ -26,7 +26,7 @@ def curves_of(analysis):
 def w1(data, n_rows=10_000):
     X, y = data.mnist_rows(n_rows)
     mlp, folds = data.mlp, two_folds(y)
-    ours = KernelRelevantDimension(mlp, n_components=baselines.DIMS, cv=folds)
+    ours = KernelRelevantDimension(mlp, n_components=baselines.DIMS, cv=folds, device=data.device)
 
     def theirs(solver):
         return baselines.analysis(baselines.stages(mlp, X), y, folds, solver)

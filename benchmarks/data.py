@@ -27,6 +27,8 @@ class Data:
     """The real tasks' rows to judge on: "test", or "tune" while a method is being chosen."""
     only: str = ""
     """Keeps the pairs and tables whose name contains it."""
+    device: str = "cpu"
+    """Where W1's analysis, and the network of R5's text and of R6, run."""
 
     @property
     def folder(self):

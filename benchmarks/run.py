@@ -97,6 +97,11 @@ def parse_arguments():
     add("--cache", type=Path, default="output/bench", help="for activations and peers' results")
     add("--judge", choices=["test", "tune"], default="test", help="the real tasks' rows to judge")
     add("--only", default="", help='only pairs and tables whose name has this, such as "upos"')
+    add(
+        "--device",
+        default="cpu",
+        help="where W1, R5/text and R6 run; scikit-learn's stay on the CPU",
+    )
     return parser.parse_args()
 
 
@@ -111,7 +116,7 @@ def lines(name, data):
 def main():
     arguments = parse_arguments()
     arguments.cache.mkdir(parents=True, exist_ok=True)
-    data = Data(arguments.data, arguments.cache, arguments.judge, arguments.only)
+    data = Data(arguments.data, arguments.cache, arguments.judge, arguments.only, arguments.device)
     print(
         f"{platform.machine()}, {torch.get_num_threads()} threads, "
         f"scikit-learn {sklearn.__version__}, torch {torch.__version__}\n\n{HEADER}"

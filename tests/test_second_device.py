@@ -3,6 +3,7 @@
 Registering a torch backend cannot be undone, so the test runs this file as a script.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -124,8 +125,8 @@ def mlp():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 10))
 
 
-def assert_as_on_the_cpu(results):
-    for found, expected in zip(results("simulated"), results("cpu"), strict=True):
+def assert_as_on_the_cpu(results, device="simulated"):
+    for found, expected in zip(results(device), results("cpu"), strict=True):
         assert_allclose(found, expected, atol=1e-3)
 
 
@@ -199,6 +200,36 @@ def spread_models(device):
             assert reader.module_.second.weight.device.type == places[1]
 
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@needs_cuda
+@pytest.mark.parametrize("results", [transformers, curves, whole_kernels, spread_models])
+def test_cuda_gives_the_results_of_the_cpu(results):
+    assert_as_on_the_cpu(results, "cuda")
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("error")
+def test_a_cudnn_rnn_is_read_with_its_weights_flattened():
+    X, rnn = images()[0][:, 0], nn.LSTM(8, 3, batch_first=True)
+    expected = dk.LayerActivations(rnn).fit_transform(X)
+    assert_allclose(dk.LayerActivations(rnn.cuda()).fit_transform(X), expected, atol=1e-3)
+
+
+@needs_cuda
+def test_pickles_from_cuda_open_where_it_is_hidden(tmp_path):
+    (tmp_path / "fitted").write_bytes(pickle.dumps((list(fitted_there("cuda")), images()[0])))
+    script = (
+        "import pickle, numpy; fitted, X = pickle.load(open('fitted', 'rb'))\n"
+        "for one, expected in fitted: assert numpy.allclose(one.transform(X), expected, atol=0.01)"
+    )
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | hidden, check=True
+    )
+
+
 def check_a_full_device_gets_no_second_copy():
     (X, y), net = images(), cnn("simulated")
     for estimator in dk.LayerKernelPCA(net), dk.SupervisedKernelInit(net):
@@ -240,14 +271,14 @@ def check_softmax_fits_seldom_wait():
     assert 0 < 5 * len(waits) <= steps.call_count, (len(waits), steps.call_count)
 
 
-def fitted_there():
+def fitted_there(device):
     X, y = images()
     for estimator in (
-        dk.LayerKernelPCA(cnn("simulated")),
-        dk.LayerKernelPCA(device="simulated"),
-        dk.KernelRelevantDimension(cnn(), layers=1, n_components=[3], device="simulated"),
-        dk.DeepRBFFeatures(cnn("simulated"), n_components=9),
-        dk.SupervisedKernelInit(cnn("simulated")),
+        dk.LayerKernelPCA(cnn(device)),
+        dk.LayerKernelPCA(device=device),
+        dk.KernelRelevantDimension(cnn(), layers=1, n_components=[3], device=device),
+        dk.DeepRBFFeatures(cnn(device), n_components=9),
+        dk.SupervisedKernelInit(cnn(device)),
     ):
         twin = pickle.loads(pickle.dumps(estimator.fit(X, y)))
         assert twin.module_ is None or not next(twin.module_.parameters()).is_cpu
@@ -264,4 +295,4 @@ if __name__ == "__main__":
     check_an_rnns_copy_is_flattened()
     check_transfers_do_not_grow()
     check_softmax_fits_seldom_wait()
-    Path(sys.argv[1]).write_bytes(pickle.dumps(list(fitted_there())))
+    Path(sys.argv[1]).write_bytes(pickle.dumps(list(fitted_there("simulated"))))

@@ -17,10 +17,10 @@ from benchmarks.real.tasks import SPEECH_RATE, load_task
 BANKING = suite.Pair("banking77", "minilm")
 
 
-def _sentence_transformer():
+def _sentence_transformer(data):
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(suite.MODELS["minilm"], device="cpu")
+    return SentenceTransformer(suite.MODELS["minilm"], device=data.device)
 
 
 def _block(layers, number):
@@ -29,7 +29,7 @@ def _block(layers, number):
 
 
 def r5_text(data):
-    texts, model = load_task(data.folder, "banking77")["fit"].inputs, _sentence_transformer()
+    texts, model = load_task(data.folder, "banking77")["fit"].inputs, _sentence_transformer(data)
 
     def compare(layers, embeddings):
         return values_within(normalize(_block(layers, 5)), embeddings)
@@ -37,14 +37,14 @@ def r5_text(data):
     yield race(
         "R5 all of MiniLM's layers against `encode`",
         lambda: dk.read_layers(model, texts),
-        *(partial(model.encode, texts, batch_size=size) for size in (32, 128)),
+        *(partial(model.encode, texts, batch_size=size) for size in (32, 128, 512)),
         compare=compare,
         target=1.2,
     )
     yield race(
         "R5 the same, with loading by name",
-        lambda: dk.read_layers(suite.MODELS["minilm"], texts),
-        lambda: _sentence_transformer().encode(texts),
+        lambda: dk.read_layers(suite.MODELS["minilm"], texts, device=data.device),
+        lambda: _sentence_transformer(data).encode(texts),
         compare=compare,
     )
 
@@ -99,7 +99,7 @@ def r5_audio(data, n_rows=100):
 
 def r6(data):
     """The baseline pays for `encode` alone, and is given the other layers' activations free."""
-    parts, model = load_task(data.folder, "banking77"), _sentence_transformer()
+    parts, model = load_task(data.folder, "banking77"), _sentence_transformer(data)
     rows, new = parts["fit"], parts[data.judged]
     layers, new_layers = (suite.activations(data, BANKING, p).layers for p in ("fit", data.judged))
 
