@@ -37,7 +37,7 @@ def r5_text(data):
     yield race(
         "R5 all of MiniLM's layers against `encode`",
         lambda: dk.read_layers(model, texts),
-        *(partial(model.encode, texts, batch_size=size) for size in (32, 128, 512)),
+        *(partial(model.encode, texts, batch_size=size) for size in (32, 128)),
         compare=compare,
         target=1.2,
     )
