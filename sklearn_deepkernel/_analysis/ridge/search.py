@@ -20,11 +20,9 @@ from .layer_kernels import KernelChoice, LayerKernels, Term, kernel_matrix, nyst
 from .solvers import ExactRidge, NystromRidge, PrimalRidge, Ridge, RidgeFit, ridge_weights
 
 EXACT_ROWS = 4096
-# Landmarks cost points of accuracy where, on the sample, a model has over so many degrees of
-# freedom, and the other rows leave this much of a row's variance unexplained: λ / (1 - leverage).
-_MANY_DEGREES, _UNEXPLAINED = 256, 2e-3
-# Such a model is solved exactly on up to so many rows, if memory allows.
-_MOST_EXACT_ROWS = 16_384
+# Landmarks cost points of accuracy where a model has over this many degrees of freedom on the
+# sample. Such a model is solved exactly on more rows, if memory allows.
+_MANY_DEGREES, _MOST_EXACT_ROWS = 256, 16_384
 _SEARCHED_ROWS = 2048
 _FEWEST_OF_A_CLASS = 16
 # Where a search starts: the width over the median distance, and the penalty over the variance.
@@ -181,13 +179,11 @@ class Search:
         return WholeKernel(judgement, best.penalty, best.fit, clusters, basis)
 
     def _outgrows_landmarks(self, term: Term, on_sample: Trial) -> bool:
-        n, n_sampled = len(term.rows), len(self.sample[1].clusters)
-        if self.params.solver != "auto" or n > _MOST_EXACT_ROWS or on_sample.fit is None:
-            return False
-        degrees = on_sample.fit.degrees_of_freedom
+        n, fit = len(term.rows), on_sample.fit
         return (
-            degrees > _MANY_DEGREES
-            and on_sample.penalty > _UNEXPLAINED * (1 - degrees / n_sampled)
+            self.params.solver == "auto"
+            and n <= _MOST_EXACT_ROWS
+            and (fit is not None and fit.degrees_of_freedom > _MANY_DEGREES)
             and memory.fits(2 * n * n * term.rows.dtype.itemsize, term.layer.device)
         )
 
