@@ -1,6 +1,7 @@
 """Everything runs on a simulated accelerator, which is as strict about devices as CUDA is.
 
-Registering a torch backend cannot be undone, so the test runs this file as a script.
+Registering a torch backend cannot be undone, so that test runs this file as a script. Where there
+is a GPU, the tests marked `needs_cuda` run on it.
 """
 
 import os
@@ -18,6 +19,8 @@ import torch
 from numpy.testing import assert_allclose
 from sklearn import config_context
 from sklearn.datasets import load_digits
+from sklearn.linear_model import RidgeClassifier
+from sklearn.pipeline import make_pipeline
 from skorch import NeuralNetClassifier
 from torch import nn
 from torch.utils import backend_registration
@@ -228,6 +231,36 @@ def test_pickles_from_cuda_open_where_it_is_hidden(tmp_path):
     subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | hidden, check=True
     )
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["highest", "high"])
+class TestOnGpu:
+    @pytest.fixture(autouse=True)
+    def _products(self, precision):
+        torch.set_float32_matmul_precision(precision)
+        yield
+        torch.set_float32_matmul_precision("highest")
+
+    @pytest.mark.parametrize("solver", ["exact", "nystrom"])
+    def test_components_and_curves_are_those_of_the_cpu(self, digits, digits_net, solver):
+        (X, y), results = digits, []
+        for device in ("cpu", "cuda"):
+            kpca = dk.LayerKernelPCA(
+                digits_net, layer="1", n_components=4, solver=solver, device=device
+            )
+            analysis = dk.KernelRelevantDimension(
+                digits_net, n_components=7, solver=solver, device=device
+            )
+            results.append((kpca.fit(X).transform(X), analysis.fit(X, y).cv_errors_))
+        for on_cpu, on_gpu in zip(*results, strict=True):
+            assert_allclose(on_gpu, on_cpu, atol=0.01)
+
+    @pytest.mark.parametrize("estimator", [dk.DeepRBFFeatures, dk.SupervisedKernelInit])
+    def test_features_classify(self, digits, estimator):
+        X, y = digits[0].astype(np.float32), digits[1]
+        pipeline = make_pipeline(estimator(device="cuda", random_state=0), RidgeClassifier())
+        assert pipeline.fit(X[:1200], y[:1200]).score(X[1200:], y[1200:]) > 0.95
 
 
 def check_a_full_device_gets_no_second_copy():

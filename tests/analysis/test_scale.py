@@ -1,4 +1,4 @@
-"""Rows on disk, many classes, a GPU, and a cluster."""
+"""Rows on disk, many classes, and a cluster."""
 
 from functools import partial
 
@@ -19,10 +19,8 @@ from sklearn.preprocessing import KernelCenterer
 from torch.utils.data import DataLoader, TensorDataset
 
 from sklearn_deepkernel import (
-    DeepRBFFeatures,
     KernelRelevantDimension,
     LayerKernelPCA,
-    SupervisedKernelInit,
 )
 
 
@@ -62,36 +60,6 @@ def test_a_dask_cluster_gives_the_results_of_a_local_run(digits, digits_net):
     expected_table, expected_scores = run(None)
     pd.testing.assert_frame_equal(table, expected_table)
     assert_allclose(scores, expected_scores)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["highest", "high"])
-class TestOnGpu:
-    @pytest.fixture(autouse=True)
-    def _products(self, precision):
-        torch.set_float32_matmul_precision(precision)
-        yield
-        torch.set_float32_matmul_precision("highest")
-
-    @pytest.mark.parametrize("solver", ["exact", "nystrom"])
-    def test_components_and_curves_are_those_of_the_cpu(self, digits, digits_net, solver):
-        (X, y), results = digits, []
-        for device in ("cpu", "cuda"):
-            kpca = LayerKernelPCA(
-                digits_net, layer="1", n_components=4, solver=solver, device=device
-            )
-            analysis = KernelRelevantDimension(
-                digits_net, n_components=7, solver=solver, device=device
-            )
-            results.append((kpca.fit(X).transform(X), analysis.fit(X, y).cv_errors_))
-        for on_cpu, on_gpu in zip(*results, strict=True):
-            assert_allclose(on_gpu, on_cpu, atol=0.01)
-
-    @pytest.mark.parametrize("estimator", [DeepRBFFeatures, SupervisedKernelInit])
-    def test_features_classify(self, digits, estimator):
-        X, y = digits[0].astype(np.float32), digits[1]
-        pipeline = make_pipeline(estimator(device="cuda", random_state=0), RidgeClassifier())
-        assert pipeline.fit(X[:1200], y[:1200]).score(X[1200:], y[1200:]) > 0.95
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
